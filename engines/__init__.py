@@ -1,0 +1,1 @@
+"""All computation, from audio bytes to transcripts. Imports neither Ray nor FastAPI."""

@@ -1,0 +1,58 @@
+"""Speech detection with Silero VAD."""
+
+from collections.abc import Iterable, Iterator
+from importlib.metadata import distribution
+
+import numpy as np
+import onnxruntime
+from numpy.lib.stride_tricks import sliding_window_view
+
+FRAME = 512
+"""Samples for each probability."""
+_CONTEXT = 64
+_QUIET_PEAK = 0.1
+_MOST_GAIN = 1000
+_LEVEL_FRAMES = 48
+
+
+def level_gain(peak: np.ndarray) -> np.ndarray:
+    """The gain that brings quiet audio, or floats on an integer scale, into the range that models expect."""
+    peak = np.maximum(peak, _QUIET_PEAK / _MOST_GAIN)
+    return (np.clip(peak, _QUIET_PEAK, 1) / peak).astype(np.float32)
+
+
+class SpeechDetector:
+    def __init__(self) -> None:
+        # Found by path, because importing silero_vad sets torch to one thread.
+        model = distribution("silero-vad").locate_file("silero_vad/data/silero_vad_16k_sequence.onnx")
+        options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads = options.inter_op_num_threads = 1
+        onnxruntime.disable_telemetry_events()
+        self._session = onnxruntime.InferenceSession(str(model), options, providers=["CPUExecutionProvider"])
+
+    def __call__(self, blocks: Iterable[np.ndarray]) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """The same samples, in blocks, each with the speech probability of its frames."""
+        hidden = cell = np.zeros((1, 1, 128), np.float32)
+        context = np.zeros(_CONTEXT, np.float32)
+        for samples in _whole_frames(blocks):
+            padded = np.concatenate([context, samples, np.zeros(-len(samples) % FRAME, np.float32)])
+            frames, context = sliding_window_view(padded, _CONTEXT + FRAME)[::FRAME], padded[-_CONTEXT:]
+            # The level is set locally, so that a quiet speaker is heard beside a loud one.
+            peaks = np.pad(np.abs(frames).max(1), _LEVEL_FRAMES)
+            gains = level_gain(sliding_window_view(peaks, 2 * _LEVEL_FRAMES + 1).max(1))
+            inputs = {"input": frames * gains[:, None], "h": hidden, "c": cell}
+            probabilities, hidden, cell = self._session.run(["speech_probs", "hn", "cn"], inputs)
+            yield samples, probabilities.reshape(-1)
+
+
+def _whole_frames(blocks: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
+    """Blocks of a fixed size, but for the last, so that results do not depend on the file's format."""
+    size = 512 * FRAME
+    rest = np.zeros(0, np.float32)
+    for block in blocks:
+        rest = np.concatenate([rest, block])
+        while len(rest) >= size:
+            yield rest[:size]
+            rest = rest[size:]
+    if len(rest):
+        yield rest

@@ -1,0 +1,1 @@
+"""In-flight batching, for any model that decodes token by token."""

@@ -1,0 +1,52 @@
+"""Runs a decoder step as a CUDA graph, padded up to the nearest captured size."""
+
+from bisect import bisect_left
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from engines.decoding.scheduler import Plan
+from engines.device import upload
+
+Step = Callable[[Tensor, Tensor], Tensor]
+"""From each lane's slot and position to a row of output for each lane."""
+
+
+def bucket_sizes(most: int) -> list[int]:
+    return [size for size in (1, 2, 4, 8, 16, *range(32, most, 32)) if size < most] + [most]
+
+
+class EagerRunner:
+    def __init__(self, step: Step, device: torch.device) -> None:
+        self._step = step
+        self._device = device
+
+    def __call__(self, plan: Plan) -> Tensor:
+        return self._step(*upload([plan.slots, plan.positions], self._device))
+
+
+class GraphRunner:
+    """Padding lanes work on `idle_slot`. A result is valid until the next call."""
+
+    def __init__(self, step: Step, device: torch.device, lanes: int, idle_slot: int) -> None:
+        self._idle_slot = idle_slot
+        self._sizes = bucket_sizes(lanes)
+        self._graphs: dict[int, tuple[torch.cuda.CUDAGraph, Tensor, Tensor]] = {}
+        pool = torch.cuda.graph_pool_handle()
+        for size in reversed(self._sizes):  # Largest first, so that the others fit in its memory.
+            inputs = upload([[idle_slot] * size, [0] * size], device)
+            step(*inputs)  # Compiles kernels, which a capture may not do.
+            graph = torch.cuda.CUDAGraph()
+            with torch.cuda.graph(graph, pool, capture_error_mode="thread_local"):
+                output = step(*inputs)
+            self._graphs[size] = graph, inputs, output
+
+    def __call__(self, plan: Plan) -> Tensor:
+        size = self._sizes[bisect_left(self._sizes, len(plan.slots))]
+        graph, inputs, output = self._graphs[size]
+        padding = size - len(plan.slots)
+        lanes = [plan.slots + [self._idle_slot] * padding, plan.positions + [0] * padding]
+        inputs.copy_(upload(lanes, inputs.device))
+        graph.replay()
+        return output

@@ -1,0 +1,78 @@
+"""Drives a stepping decoder on its own thread, for asyncio callers."""
+
+import asyncio
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from functools import partial
+from queue import SimpleQueue
+from typing import Generic, Protocol, TypeVar
+
+Request = TypeVar("Request")
+Result = TypeVar("Result")
+
+
+class SteppingDecoder(Protocol[Request, Result]):
+    def add(self, request: Request) -> None: ...
+
+    def abort(self, request: Request) -> None: ...
+
+    def step(self) -> list[tuple[Request, Result]]:
+        """Advance every running request, and return those that have ended."""
+
+
+class StepLoop(Generic[Request, Result]):
+    """Requests join and leave between steps. A failed step fails them all, and every later one."""
+
+    def __init__(self, decoder: SteppingDecoder[Request, Result]) -> None:
+        self._decoder = decoder
+        self._inbox: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
+        self._pending: dict[Request, Future[Result]] = {}
+        self._failure: Exception | None = None
+        self._thread = threading.Thread(target=self._run, name="decoder", daemon=True)
+        self._thread.start()
+
+    async def __call__(self, request: Request) -> Result:
+        future: Future[Result] = Future()
+        self._inbox.put(partial(self._add, request, future))
+        try:
+            return await asyncio.wrap_future(future)
+        except asyncio.CancelledError:
+            self._inbox.put(partial(self._abort, request))
+            raise
+
+    def check_health(self) -> None:
+        if self._failure:
+            raise RuntimeError("The decoder has failed") from self._failure
+
+    def close(self) -> None:
+        self._inbox.put(None)
+        self._thread.join()
+
+    def _run(self) -> None:
+        while True:
+            try:
+                while not self._pending or not self._inbox.empty():
+                    if (message := self._inbox.get()) is None:
+                        return
+                    message()
+                for request, result in self._decoder.step():
+                    self._pending.pop(request).set_result(result)
+            except Exception as error:
+                self._failure = error
+                while self._pending:
+                    self._pending.popitem()[1].set_exception(error)
+
+    def _add(self, request: Request, future: Future[Result]) -> None:
+        if not future.set_running_or_notify_cancel():
+            return
+        try:
+            self.check_health()
+            self._decoder.add(request)
+            self._pending[request] = future
+        except Exception as error:
+            future.set_exception(error)
+
+    def _abort(self, request: Request) -> None:
+        if self._pending.pop(request, None):
+            self._decoder.abort(request)

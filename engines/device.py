@@ -1,0 +1,66 @@
+"""Moving small tensors to and from a device without making the host wait."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from engines.errors import ConfigError
+
+DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
+
+
+def open_device(name: str) -> torch.device:
+    if name == "cuda" and not torch.cuda.is_available():
+        raise ConfigError("device: cuda was asked for, but torch sees no GPU. Set device to cpu or auto.")
+    return torch.device(name)
+
+
+def upload(values: Any, device: torch.device, dtype: torch.dtype = torch.int64) -> Tensor:
+    host = torch.from_numpy(np.asarray(values)).to(dtype)
+    return host.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else host
+
+
+def _mark(device: torch.device) -> torch.cuda.Event | None:
+    """An event after the work queued so far. Waiting on it sleeps instead of spinning."""
+    if device.type != "cuda":
+        return None
+    event = torch.cuda.Event(blocking=True)
+    event.record()
+    return event
+
+
+def wait_for(device: torch.device) -> None:
+    if event := _mark(device):
+        event.synchronize()
+
+
+class Download:
+    """A copy to the host of the tensors as they are at this point in the stream."""
+
+    def __init__(self, *tensors: Tensor) -> None:
+        self._copies = [tensor.to("cpu", non_blocking=True, copy=True) for tensor in tensors]
+        self._event = _mark(tensors[0].device)
+
+    def wait(self) -> list[np.ndarray]:
+        if self._event:
+            self._event.synchronize()
+        return [copy.numpy() for copy in self._copies]
+
+
+class Stream:
+    """A stage's own queue of GPU work, so that stages in one process overlap."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._stream = None
+        if device.type == "cuda":
+            self._stream = torch.cuda.Stream()
+            self._stream.wait_stream(torch.cuda.current_stream())
+
+    @contextmanager
+    def use(self) -> Iterator[None]:
+        with torch.no_grad(), torch.cuda.stream(self._stream):
+            yield

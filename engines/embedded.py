@@ -1,0 +1,67 @@
+"""The three stages in one process, with no Ray: for the command line, tests and benchmarks."""
+
+import asyncio
+import os
+from collections.abc import Mapping
+from typing import Any, Generic, Self
+
+import numpy as np
+import torch
+
+from engines.family import open_family
+from engines.options import Job
+from engines.pipeline import Pipeline
+from engines.settings import Settings
+from engines.stages import BatchStage, Item, Output, encoder_stage, feature_stage, unwrap
+from engines.transcript import Decoded
+
+
+def local_settings(given: Mapping[str, Any]) -> Settings:
+    return Settings.resolve(given, has_gpu=torch.cuda.is_available(), cpus=os.cpu_count() or 1)
+
+
+class Batcher(Generic[Item]):
+    """Stands in for `serve.batch`: what arrives during one batch makes up the next."""
+
+    def __init__(self, stage: BatchStage[Item]) -> None:
+        self._stage = stage
+        self._waiting: list[tuple[Item, asyncio.Future[Output | Exception]]] = []
+        self._worker: asyncio.Task[None] | None = None
+
+    async def __call__(self, item: Item) -> Output:
+        future = asyncio.get_running_loop().create_future()
+        self._waiting.append((item, future))
+        if not self._worker or self._worker.done():
+            self._worker = asyncio.create_task(self._work())
+        return unwrap(await future)
+
+    async def _work(self) -> None:
+        while waiting := [(item, future) for item, future in self._waiting if not future.done()]:
+            batch, self._waiting = waiting[: self._stage.batch_size], waiting[self._stage.batch_size :]
+            results = await self._stage([item for item, _ in batch])
+            for (_, future), result in zip(batch, results, strict=True):
+                if not future.done():
+                    future.set_result(result)
+
+
+class Embedded(Pipeline):
+    def __init__(self, settings: Settings) -> None:
+        self.settings, family = settings, open_family(settings)
+        self._features = Batcher(feature_stage(family, settings))
+        self._encoder = Batcher(encoder_stage(family, settings))
+        self._decoder = family.decoder()
+        super().__init__(family, settings, self.run_stages, reading_threads=min(os.cpu_count() or 1, 8))
+
+    async def run_stages(self, samples: np.ndarray, job: Job) -> Decoded:
+        features = await self._features(samples)
+        states = await self._encoder(features.tensor)
+        decoded = await self._decoder(states.tensor, job)
+        decoded.times.add(features.times)
+        decoded.times.add(states.times)
+        return decoded
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._decoder.close()

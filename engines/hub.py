@@ -1,0 +1,35 @@
+"""Finding a model's files, in a folder or on the Hugging Face hub."""
+
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import snapshot_download
+from tqdm.asyncio import tqdm
+
+from engines.errors import ConfigError
+
+
+class _LineBar(tqdm):
+    """A progress bar that prints a line per update, since Ray forwards a worker's output by lines."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        kwargs.pop("name", None)
+        kwargs.update(mininterval=1, ncols=100, leave=False)
+        super().__init__(*args, **kwargs)
+
+    def display(self, msg: str | None = None, pos: int | None = None) -> None:
+        if msg is None and self.unit == "B" and self.n:
+            print(self, file=sys.stderr, flush=True)
+
+
+def fetch(model: str, patterns: Sequence[str]) -> Path:
+    """The folder that holds `model`. Files that match `patterns` are downloaded if need be."""
+    if (folder := Path(model).expanduser()).is_dir():
+        return folder
+    try:
+        return Path(snapshot_download(model, allow_patterns=list(patterns), tqdm_class=_LineBar))
+    except (OSError, ValueError) as error:
+        reason = str(error).strip().splitlines()[0]
+        raise ConfigError(f"model: '{model}' is no folder, and could not be downloaded: {reason}") from None

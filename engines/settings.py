@@ -1,0 +1,137 @@
+"""The service's settings. Anything left out, or set to `auto`, is chosen for the machine."""
+
+from collections.abc import Mapping
+from typing import Any, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+
+from engines.errors import ConfigError
+from engines.options import MAX_BEAM_SIZE
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+
+class Scaling(Section):
+    gpu: float = Field(0, ge=0, le=1)
+    min_replicas: int = Field(1, ge=0)
+    max_replicas: int = Field(1, ge=1)
+    target_ongoing_requests: float = Field(gt=0)
+
+    @model_validator(mode="after")
+    def _bounds_are_ordered(self) -> Self:
+        if self.min_replicas > self.max_replicas:
+            raise ValueError(f"min_replicas ({self.min_replicas}) is over max_replicas ({self.max_replicas})")
+        return self
+
+
+class Batching(Scaling):
+    batch_size: int = Field(ge=1)
+    batch_wait_ms: float = Field(0, ge=0)
+
+
+class InFlightBatching(Scaling):
+    batch_size: int = Field(ge=MAX_BEAM_SIZE)
+
+
+class Limits(Section):
+    upload_mb: float = Field(2048, gt=0)
+    audio_hours: float = Field(8, gt=0)
+    windows_per_request: int = Field(ge=1)
+
+
+class Settings(Section):
+    model: str
+    device: Literal["cpu", "cuda"]
+    precision: Literal["fp32", "fp16", "bf16"]
+    encoder_backend: Literal["torch"] = "torch"
+    decoder_backend: Literal["torch"] = "torch"
+    tensor_parallel: int = Field(1, ge=1, le=1)
+    ingress: Scaling
+    features: Batching
+    encoder: Batching
+    decoder: InFlightBatching
+    limits: Limits
+    benchmark_tokens: tuple[int, int] | None = None
+    """For random weights only: force each window's length into this range, and never retry."""
+
+    @model_validator(mode="after")
+    def _stages_have_their_device(self) -> Self:
+        for name in ("encoder", "decoder"):
+            if self.device == "cuda" and not getattr(self, name).gpu:
+                raise ValueError(f"{name}.gpu must be above 0 when device is cuda")
+        return self
+
+    @property
+    def windows_in_flight(self) -> int:
+        """Windows that one replica may have downstream: a full decoder, and batches to refill it."""
+        return self.decoder.batch_size + 4 * self.encoder.batch_size
+
+    @classmethod
+    def resolve(cls, given: Mapping[str, Any], *, has_gpu: bool, cpus: int) -> Self:
+        """Validate `given`, which may use dotted keys, over the defaults for this machine."""
+        on_gpu = given.get("device") == "cuda" or (has_gpu and given.get("device") != "cpu")
+        try:
+            return cls.model_validate(_merged(_gpu_defaults(cpus) if on_gpu else _cpu_defaults(), given))
+        except ValidationError as error:
+            raise ConfigError("; ".join(map(_explain, error.errors()))) from None
+
+
+def _cpu_defaults() -> dict[str, Any]:
+    return {
+        "model": "openai/whisper-base",
+        "device": "cpu",
+        "precision": "fp32",
+        "ingress": {"target_ongoing_requests": 64},
+        "features": {"target_ongoing_requests": 32, "batch_size": 8},
+        "encoder": {"target_ongoing_requests": 16, "batch_size": 4},
+        "decoder": {"target_ongoing_requests": 16, "batch_size": 16},
+        "limits": {"windows_per_request": 6},
+    }
+
+
+def _gpu_defaults(cpus: int) -> dict[str, Any]:
+    # HTTP, audio decoding and speech detection run on CPUs, and one process of each cannot feed a GPU.
+    ingresses, readers = max(1, min(cpus // 8, 2)), max(1, min(cpus // 4, 4))
+    return {
+        "model": "openai/whisper-large-v3-turbo",
+        "device": "cuda",
+        "precision": "fp16",
+        "ingress": {"target_ongoing_requests": 256, "min_replicas": ingresses, "max_replicas": ingresses},
+        "features": {
+            "gpu": 0.02,
+            "target_ongoing_requests": 128,
+            "batch_size": 16,
+            "min_replicas": readers,
+            "max_replicas": readers,
+        },
+        "encoder": {"gpu": 0.3, "target_ongoing_requests": 256, "batch_size": 16},
+        "decoder": {"gpu": 0.6, "target_ongoing_requests": 256, "batch_size": 256},
+        "limits": {"windows_per_request": 128},
+    }
+
+
+def _merged(defaults: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
+    merged = dict(defaults)
+    for key, value in given.items():
+        key, _, inner = str(key).partition(".")
+        if inner:
+            value = {inner: value}
+        if isinstance(value, Mapping) and isinstance(merged.get(key), Mapping):
+            merged[key] = _merged(merged[key], value)
+        elif value != "auto" or key not in merged.keys() | _SETTING_NAMES:
+            merged[key] = value
+    return merged
+
+
+_SETTING_NAMES = {name for section in (Settings, Batching, Limits) for name in section.model_fields}
+
+
+def _explain(error: Mapping[str, Any]) -> str:
+    key = ".".join(map(str, error["loc"]))
+    if error["type"] == "extra_forbidden":
+        return f"unknown setting '{key}'"
+    if error["type"] == "value_error":
+        return f"{key or 'settings'}: {error['ctx']['error']}"
+    return f"{key}: {error['msg']}, not {error['input']!r}"

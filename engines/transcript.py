@@ -1,0 +1,110 @@
+"""What was said, and when."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field, replace
+from math import exp
+from statistics import fmean
+from typing import NamedTuple, Self
+
+from engines.timing import StageTimes
+
+Retime = Callable[[float, float], tuple[float, float]]
+
+
+class Token(NamedTuple):
+    id: int
+    utf8: bytes
+    """May hold only part of a character."""
+    logprob: float
+
+
+def text_of(tokens: Iterable[Token]) -> str:
+    return b"".join(token.utf8 for token in tokens).decode(errors="ignore")
+
+
+@dataclass(frozen=True)
+class Word:
+    """A word with its leading space and its punctuation."""
+
+    start: float
+    end: float
+    tokens: tuple[Token, ...]
+
+    @property
+    def text(self) -> str:
+        return text_of(self.tokens)
+
+    @property
+    def probability(self) -> float:
+        return fmean(exp(token.logprob) for token in self.tokens)
+
+
+@dataclass(frozen=True)
+class Segment:
+    """A phrase. The scores are those of the window that it was decoded in."""
+
+    start: float
+    end: float
+    tokens: tuple[Token, ...]
+    words: tuple[Word, ...] = ()
+    language: str = "en"
+    temperature: float = 0.0
+    avg_logprob: float = 0.0
+    compression_ratio: float = 0.0
+    no_speech_prob: float = 0.0
+    window_start: float = 0.0
+
+    @property
+    def text(self) -> str:
+        return text_of(self.tokens)
+
+    def retimed(self, retime: Retime) -> Self:
+        start, end = retime(self.start, self.end)
+        words = tuple(Word(*retime(word.start, word.end), word.tokens) for word in self.words)
+        return replace(self, start=start, end=end, words=words)
+
+
+@dataclass
+class Decoded:
+    """One window's segments, timed from the window's start."""
+
+    segments: list[Segment]
+    heard_until: float
+    """Speech after this time is not in the segments."""
+    times: StageTimes = field(default_factory=StageTimes)
+
+
+@dataclass
+class Transcript:
+    """A recording's transcript, or the next part of it. Parts add up to the whole."""
+
+    segments: list[Segment] = field(default_factory=list)
+    duration: float = 0.0
+    """Seconds of the recording that have been dealt with."""
+    times: StageTimes = field(default_factory=StageTimes)
+
+    def extend(self, part: "Transcript") -> None:
+        self.segments += part.segments
+        self.duration = part.duration
+        self.times.add(part.times)
+
+    @property
+    def tokens(self) -> list[Token]:
+        return [token for segment in self.segments for token in segment.tokens]
+
+    @property
+    def words(self) -> list[Word]:
+        return [word for segment in self.segments for word in segment.words]
+
+    @property
+    def text(self) -> str:
+        return "".join(segment.text for segment in self.segments).strip()
+
+    @property
+    def languages(self) -> list[str]:
+        """The languages spoken, the most spoken first."""
+        seconds: Counter[str] = Counter()
+        for segment in self.segments:
+            seconds.update({segment.language: segment.end - segment.start})
+        return [language for language, _ in seconds.most_common()]

@@ -1,0 +1,44 @@
+"""When each token was spoken, from the cross-attention of the heads that follow the audio."""
+
+import numpy as np
+from torch import Tensor
+from torch.nn.functional import avg_pool1d
+
+from engines.whisper.tokenizer import TIME_STEP
+
+
+def attention_map(queries: Tensor, key_weights: Tensor, audio: Tensor) -> Tensor:
+    """(tokens, frames): how much more each token attended to a frame than the other tokens did.
+
+    queries: (tokens, heads, head_dim), saved while decoding, so that no second pass is needed.
+    """
+    scores = queries.transpose(0, 1) @ key_weights * queries.shape[-1] ** -0.5 @ audio.T
+    weights = scores.float().softmax(-1)
+    weights = (weights - weights.mean(1, keepdim=True)) / (weights.std(1, correction=0, keepdim=True) + 1e-12)
+    return avg_pool1d(weights.mean(0), 3, stride=1, padding=1) if len(audio) > 2 else weights.mean(0)
+
+
+def token_starts(attention: np.ndarray) -> list[float]:
+    """Each token's start in seconds, along the monotonic path with the most attention (dynamic time warping).
+
+    A path runs along a token's row and then steps to the next row, at the same frame or the next.
+    Running sums turn each row of the recurrence into one prefix maximum.
+    """
+    through = attention.astype(np.float64).cumsum(1)
+    entry = attention - through
+    entry[0, 1:] = -np.inf
+    totals = np.empty_like(through)
+    for token in range(len(attention)):
+        if token:
+            above = totals[token - 1]
+            entry[token, 0] += above[0]
+            entry[token, 1:] += np.maximum(above[1:], above[:-1])
+        totals[token] = through[token] + np.maximum.accumulate(entry[token])
+
+    starts, frame = [], attention.shape[1] - 1
+    for token in reversed(range(len(attention))):
+        frame = int(entry[token, : frame + 1].argmax())
+        starts.append(frame * TIME_STEP)
+        if frame and totals[token - 1, frame - 1] > totals[token - 1, frame]:
+            frame -= 1
+    return starts[::-1]

@@ -1,0 +1,147 @@
+"""Decodes one window: builds the prompt, judges the result, and tries again if it cannot be trusted."""
+
+import zlib
+from dataclasses import dataclass, replace
+from statistics import fmean
+
+import numpy as np
+from torch import Tensor
+
+from engines import seams
+from engines.decoding.loop import StepLoop
+from engines.options import Job
+from engines.timing import StageTimes
+from engines.transcript import Decoded, Segment
+from engines.whisper.search import DETECT, Hypothesis, Search
+from engines.whisper.segments import read_segments
+from engines.whisper.tokenizer import TIME_STEP, Tokenizer
+
+RETRY_TEMPERATURES = (0.2, 0.4, 0.6, 0.8, 1.0)
+UNSURE_LOGPROB = -1.0
+NO_SPEECH_PROB = 0.6
+REPETITIVE_RATIO = 2.4
+FASTEST_CHARACTERS_A_SECOND = 30
+SHORTEST_PHRASE = 0.3
+LIKELY_LANGUAGE_BONUS = 4.0
+"""In nats. A window leaves the recording's language only for one that is 55 times as likely."""
+
+
+@dataclass(frozen=True)
+class Attempt:
+    segments: list[Segment]
+    heard_until: float
+    avg_logprob: float
+    silent: bool
+    looping: bool
+
+    @property
+    def trusted(self) -> bool:
+        return self.silent or not (self.looping or self.avg_logprob < UNSURE_LOGPROB)
+
+
+class WhisperDecoder:
+    def __init__(
+        self,
+        loop: StepLoop[Search, Hypothesis],
+        tokenizer: Tokenizer,
+        context: int,
+        benchmark_tokens: tuple[int, int] | None,
+    ) -> None:
+        self._loop = loop
+        self._tokenizer = tokenizer
+        self._context = context
+        self._benchmark_tokens = benchmark_tokens
+
+    def check_health(self) -> None:
+        self._loop.check_health()
+
+    def close(self) -> None:
+        self._loop.close()
+
+    async def __call__(self, states: Tensor, job: Job) -> Decoded:
+        asked = job.options.temperature
+        attempts, times = [], StageTimes()
+        for temperature in (asked, *(retry for retry in RETRY_TEMPERATURES if retry > asked)):
+            search = self._search(states, job, temperature)
+            hypothesis = await self._loop(search)
+            times.record("decoder", hypothesis.seconds, hypothesis.batch)
+            attempts.append(self._judge(hypothesis, job, temperature))
+            if self._benchmark_tokens:
+                return Decoded(attempts[0].segments, job.seconds, times)
+            if attempts[-1].trusted:
+                break
+        best = max(attempts, key=lambda attempt: (attempt.trusted, not attempt.looping, attempt.avg_logprob))
+        if best.silent:
+            return Decoded([], job.seconds, times)
+        return Decoded(best.segments, best.heard_until, times)
+
+    def _search(self, states: Tensor, job: Job, temperature: float) -> Search:
+        tokenizer, options = self._tokenizer, job.options
+        bias = np.full(len(tokenizer.language_ids), -np.inf if options.languages else 0, np.float32)
+        for code, id in tokenizer.languages.items():
+            if code in options.languages or code == job.likely_language:
+                bias[id - tokenizer.language_ids.start] = LIKELY_LANGUAGE_BONUS * (code == job.likely_language)
+
+        prompt = [tokenizer.start]
+        # A prompt can be what misleads the model, so the late retries go without it.
+        if temperature <= max(0.5, options.temperature) and (
+            context := tokenizer.context(options.prompt, options.keywords, self._context // 2 - 1)
+        ):
+            prompt = [tokenizer.previous, *context, tokenizer.start]
+        if tokenizer.multilingual:
+            prompt.append(tokenizer.languages[options.languages[0]] if len(options.languages) == 1 else DETECT)
+            prompt.append(tokenizer.translate if options.task == "translate" else tokenizer.transcribe)
+        if not options.segment_times:
+            prompt.append(tokenizer.no_timestamps)
+
+        min_length, max_length = len(prompt) + 2, self._context
+        if self._benchmark_tokens:
+            fewest, most = self._benchmark_tokens
+            max_length = min(len(prompt) + fewest + job.seed % (most - fewest + 1), self._context)
+            min_length = max_length + 1
+        return Search(
+            states=states,
+            frames=max(1, int(job.seconds / TIME_STEP)),
+            prompt=prompt,
+            language_bias=bias,
+            min_length=min_length,
+            max_length=max_length,
+            timestamps=options.segment_times,
+            last_opening=tokenizer.first_timestamp + round((job.speech_end - SHORTEST_PHRASE) / TIME_STEP),
+            align=options.word_times,
+            beam_size=1 if temperature else options.beam_size,
+            temperature=temperature,
+            seed=job.seed + round(temperature * 1e6),
+        )
+
+    def _judge(self, hypothesis: Hypothesis, job: Job, temperature: float) -> Attempt:
+        tokenizer = self._tokenizer
+        segments = read_segments(hypothesis, tokenizer, job.seconds)
+        text = "".join(segment.text for segment in segments)
+        ratio = len(text.encode()) / len(zlib.compress(text.encode()))
+        avg_logprob = fmean(hypothesis.logprobs)
+        out_of_room = hypothesis.tokens[-1] != tokenizer.end
+        # People do repeat themselves. A loop also fails to end, or says more than fits in the time.
+        looping = ratio > REPETITIVE_RATIO and (out_of_room or len(text) > FASTEST_CHARACTERS_A_SECOND * job.seconds)
+        silent = hypothesis.no_speech_prob > NO_SPEECH_PROB and avg_logprob < UNSURE_LOGPROB
+
+        heard_until = segments[-1].end if segments else job.seconds
+        if out_of_room and segments and segments[-1].words:
+            heard_until = segments[-1].words[-1].start
+            segments = seams.until(segments, heard_until)
+
+        language = "en"
+        if tokenizer.multilingual:
+            language = tokenizer.language_of(hypothesis.prompt[hypothesis.prompt.index(tokenizer.start) + 1])
+        scored = [
+            replace(
+                segment,
+                language=language,
+                temperature=temperature,
+                avg_logprob=avg_logprob,
+                compression_ratio=ratio,
+                no_speech_prob=hypothesis.no_speech_prob,
+            )
+            for segment in segments
+        ]
+        return Attempt(scored, heard_until, avg_logprob, silent, looping)

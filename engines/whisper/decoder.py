@@ -1,0 +1,110 @@
+"""Whisper's decoder network, one step at a time."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import linear, pad
+
+from engines.ops import ops_for
+from engines.whisper.checkpoint import Shape
+from engines.whisper.layers import Layer
+
+
+@dataclass(frozen=True)
+class Lanes:
+    """A step's input: one token a lane."""
+
+    tokens: Tensor
+    slots: Tensor
+    positions: Tensor
+    origins: Tensor
+    """(lanes, context): the slot that holds each earlier position."""
+    windows: Tensor
+    """Each lane's row of the audio, or -1 for an idle lane."""
+
+
+class CrossAttention(nn.Module):
+    """Attends to the encoder output itself, so no keys or values are projected or stored.
+
+    Keys and values are linear in the encoder output X. So q·(X Wkᵀ)ᵀ = (q Wk)·Xᵀ, and p·(X Wvᵀ) = (p·X) Wvᵀ.
+    A large-v3 window then takes 3.8 MB of cache instead of 246 MB.
+    """
+
+    def __init__(self, width: int, heads: int) -> None:
+        super().__init__()
+        self.heads = heads
+        self.scale = (width // heads) ** -0.5
+        self.q_proj = nn.Linear(width, width)
+        self.k_proj = nn.Linear(width, width, bias=False)
+        self.v_proj = nn.Linear(width, width)
+        self.out_proj = nn.Linear(width, width)
+
+    @property
+    def key_weights(self) -> Tensor:
+        """(heads, head_dim, width)"""
+        return self.k_proj.weight.unflatten(0, (self.heads, -1))
+
+    def forward(self, x: Tensor, audio: Tensor, windows: Tensor) -> tuple[Tensor, Tensor]:
+        query = self.q_proj(x).unflatten(-1, (self.heads, -1))
+        mixed = ops_for(x).attend_to_audio(query.transpose(0, 1) @ self.key_weights, audio, windows, self.scale)
+        values = mixed @ self.v_proj.weight.unflatten(0, (self.heads, -1)).mT
+        biased = torch.empty_like(query)
+        torch.add(values.transpose(0, 1), self.v_proj.bias.view(self.heads, -1), out=biased)
+        return self.out_proj(biased.flatten(1)), query
+
+
+class DecoderLayer(Layer):
+    def __init__(self, width: int, heads: int, hidden: int) -> None:
+        super().__init__(width, heads, hidden)
+        self.encoder_attn_layer_norm = nn.LayerNorm(width)
+        self.encoder_attn = CrossAttention(width, heads)
+
+    def forward(
+        self, stream: Tensor, update: Tensor, lanes: Lanes, past: Tensor, audio: Tensor
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        ops = ops_for(stream)
+        stream, x = ops.add_norm(stream, update, self.self_attn_layer_norm)
+        qkv = self.self_attn.project(x)
+        past[lanes.slots, lanes.positions] = qkv[:, 1:]
+        mixed = ops.attend_to_past(qkv[:, 0], past, lanes.origins, lanes.positions).flatten(1)
+        stream, x = ops.add_norm(stream, self.self_attn.out_proj(mixed), self.encoder_attn_layer_norm)
+        update, query = self.encoder_attn(x, audio, lanes.windows)
+        stream, x = ops.add_norm(stream, update, self.final_layer_norm)
+        return stream, self.feed_forward(x), query
+
+
+class Decoder(nn.Module):
+    def __init__(self, shape: Shape) -> None:
+        super().__init__()
+        width = shape.d_model
+        self.embed_tokens = nn.Embedding(shape.vocab_size, width)
+        self.embed_positions = nn.Embedding(shape.max_target_positions, width)
+        self.layers = nn.ModuleList(
+            DecoderLayer(width, shape.decoder_attention_heads, shape.decoder_ffn_dim)
+            for _ in range(shape.decoder_layers)
+        )
+        self.layer_norm = nn.LayerNorm(width)
+
+    def pad_vocabulary(self) -> None:
+        """The fast matrix kernels need the rows of the logits to be aligned."""
+        table = self.embed_tokens.weight
+        table.data = pad(table.data, (0, 0, 0, -len(table) % 64))
+
+    def key_weights(self) -> Tensor:
+        """The cross-attention key weights of all layers' heads: (heads, head_dim, width)."""
+        return torch.cat([module.key_weights for module in self.modules() if isinstance(module, CrossAttention)])
+
+    def forward(self, lanes: Lanes, past: Tensor, audio: Tensor) -> tuple[Tensor, Tensor]:
+        """The logits for each lane's next token, and the cross-attention queries of all layers' heads.
+
+        The lanes' keys and values are written to `past`: (layers, slots, context, 2, heads, head_dim).
+        """
+        stream, update = self.embed_tokens(lanes.tokens), self.embed_positions(lanes.positions)
+        queries = []
+        for layer, layer_past in zip(self.layers, past, strict=True):
+            stream, update, query = layer(stream, update, lanes, layer_past, audio)
+            queries.append(query)
+        _, x = ops_for(stream).add_norm(stream, update, self.layer_norm)
+        logits = linear(x, self.embed_tokens.weight)[:, : self.embed_tokens.num_embeddings]
+        return logits, torch.cat(queries, dim=1)

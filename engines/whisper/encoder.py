@@ -1,0 +1,50 @@
+"""Whisper's encoder."""
+
+from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.functional import gelu, scaled_dot_product_attention
+
+from engines.ops import ops_for
+from engines.whisper.checkpoint import Shape
+from engines.whisper.layers import Layer
+
+_FASTEST_FIRST = [
+    SDPBackend.CUDNN_ATTENTION,
+    SDPBackend.FLASH_ATTENTION,
+    SDPBackend.EFFICIENT_ATTENTION,
+    SDPBackend.MATH,
+]
+
+
+class EncoderLayer(Layer):
+    def forward(self, stream: Tensor, update: Tensor) -> tuple[Tensor, Tensor]:
+        ops = ops_for(stream)
+        stream, x = ops.add_norm(stream, update, self.self_attn_layer_norm)
+        query, key, value = self.self_attn.project(x).permute(2, 0, 3, 1, 4)
+        mixed = scaled_dot_product_attention(query, key, value).transpose(1, 2).flatten(2)
+        stream, x = ops.add_norm(stream, self.self_attn.out_proj(mixed), self.final_layer_norm)
+        return stream, self.feed_forward(x)
+
+
+class Encoder(nn.Module):
+    """From log-mel features (batch, bands, 3000) to states (batch, 1500, width)."""
+
+    def __init__(self, shape: Shape) -> None:
+        super().__init__()
+        width = shape.d_model
+        self.conv1 = nn.Conv1d(shape.num_mel_bins, width, 3, padding=1)
+        self.conv2 = nn.Conv1d(width, width, 3, stride=2, padding=1)
+        self.embed_positions = nn.Embedding(shape.max_source_positions, width)
+        self.layers = nn.ModuleList(
+            EncoderLayer(width, shape.encoder_attention_heads, shape.encoder_ffn_dim)
+            for _ in range(shape.encoder_layers)
+        )
+        self.layer_norm = nn.LayerNorm(width)
+
+    def forward(self, features: Tensor) -> Tensor:
+        stream = gelu(self.conv2(gelu(self.conv1(features)))).transpose(1, 2).contiguous()
+        update = self.embed_positions.weight.expand_as(stream)
+        with sdpa_kernel(_FASTEST_FIRST, set_priority=True):
+            for layer in self.layers:
+                stream, update = layer(stream, update)
+        return ops_for(stream).add_norm(stream, update, self.layer_norm)[1]
