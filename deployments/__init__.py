@@ -1,0 +1,1 @@
+"""Ray Serve and HTTP: the application builder, the four deployments and the API."""

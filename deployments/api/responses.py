@@ -1,0 +1,89 @@
+"""Turns transcripts and errors into HTTP responses."""
+
+import logging
+from collections.abc import AsyncGenerator, AsyncIterator
+from contextlib import aclosing
+
+from fastapi import Response
+from starlette.exceptions import HTTPException
+
+from deployments.api import bodies
+from deployments.api.forms import Fields
+from engines import subtitles
+from engines.errors import InputError, TooLargeError, UnknownModelError
+from engines.options import Options
+from engines.timing import STAGES, StageTimes
+from engines.transcript import Transcript
+
+logger = logging.getLogger("ray.serve")
+
+_MEDIA_TYPES = {"text": "text/plain", "srt": "text/plain", "vtt": "text/vtt"}
+_STATUS = {TooLargeError: 413, UnknownModelError: 404}
+_CODES = {401: "invalid_api_key", 413: "too_large"}
+
+
+def server_timing(times: StageTimes) -> dict[str, str]:
+    def metric(stage: str) -> str:
+        batch = f';desc="batch {times.batch[stage]}"' if times.batch[stage] else ""
+        return f"{stage};dur={times.seconds[stage] * 1000:.1f}{batch}"
+
+    return {"Server-Timing": ", ".join(map(metric, STAGES))}
+
+
+def render(transcript: Transcript, fields: Fields, options: Options) -> str:
+    match fields.response_format:
+        case "json":
+            usage = bodies.Usage(seconds=transcript.duration)
+            return bodies.Transcription.of(transcript, bool(fields.include), usage=usage).dump()
+        case "verbose_json":
+            return bodies.VerboseTranscription.of(transcript, options).dump()
+        case "text":
+            return f"{transcript.text}\n"
+        case "srt":
+            return subtitles.srt(transcript.segments)
+        case "vtt":
+            return subtitles.vtt(transcript.segments)
+
+
+def whole(transcript: Transcript, fields: Fields, options: Options) -> Response:
+    media_type = _MEDIA_TYPES.get(fields.response_format, "application/json")
+    return Response(render(transcript, fields, options), 200, server_timing(transcript.times), media_type)
+
+
+async def events(first: Transcript, rest: AsyncGenerator[Transcript, None], logprobs: bool) -> AsyncIterator[str]:
+    """Server-sent events. Once they have begun, a failure can only be told by an event."""
+    transcript, part = Transcript(), first
+    try:
+        async with aclosing(rest):
+            while True:
+                if part.segments:
+                    yield f"data: {bodies.TextDelta.of(part, logprobs, not transcript.segments).dump()}\n\n"
+                transcript.extend(part)
+                part = await anext(rest)
+    except StopAsyncIteration:
+        yield f"data: {bodies.TextDone.of(transcript, logprobs).dump()}\n\n"
+    except Exception as error:
+        yield f"data: {_describe(error)[1]}\n\n"
+
+
+def failure(error: Exception) -> Response:
+    status, content = _describe(error)
+    headers = server_timing(StageTimes()) | dict(getattr(error, "headers", None) or {})
+    return Response(content, status, headers, "application/json")
+
+
+def _describe(error: Exception) -> tuple[int, str]:
+    if isinstance(error, InputError):
+        status, message, param = _STATUS.get(type(error), 400), str(error), error.param
+    elif isinstance(error, HTTPException):
+        status, message, param = error.status_code, error.detail, None
+    else:
+        logger.error("A request failed", exc_info=error)
+        status, message, param = (500, "The server failed to transcribe the recording. Its log has the cause.", None)
+    problem = bodies.Problem(
+        message=message,
+        type="server_error" if status >= 500 else "invalid_request_error",
+        param=param,
+        code="model_not_found" if isinstance(error, UnknownModelError) else _CODES.get(status),
+    )
+    return status, bodies.Error(error=problem).model_dump_json()

@@ -1,0 +1,21 @@
+"""The Decoder deployment."""
+
+from engines.device import open_device
+from engines.family import open_family
+from engines.handoff import Parcel, receive
+from engines.options import Job
+from engines.settings import Settings
+from engines.transcript import Decoded
+
+
+class Decoder:
+    def __init__(self, settings: Settings) -> None:
+        self._device = open_device(settings.device)
+        self._decoder = open_family(settings).decoder()
+
+    async def __call__(self, parcel: Parcel, job: Job) -> Decoded | None:
+        states = receive(parcel, self._device)
+        return None if states is None else await self._decoder(states, job)
+
+    async def check_health(self) -> None:
+        self._decoder.check_health()

@@ -1,0 +1,59 @@
+"""The Ingress deployment: serves the API, and passes recordings to Features."""
+
+import asyncio
+import os
+from collections.abc import AsyncGenerator
+from typing import Any, TypeVar
+
+from fastapi import FastAPI, HTTPException
+from ray import serve
+from ray.serve.handle import DeploymentHandle
+
+from deployments.api.routes import create_api
+from engines.audio.decode import Upload
+from engines.errors import InputError
+from engines.options import Options
+from engines.settings import Settings
+from engines.transcript import Transcript
+
+Reply = TypeVar("Reply")
+
+
+@serve.ingress()
+class Ingress:
+    def __init__(self, settings: Settings, features: DeploymentHandle) -> None:
+        self._settings = settings
+        self._transcribe: Any = features.options(method_name="transcribe")
+        self._stream: Any = features.options(method_name="stream", stream=True)
+
+    def __serve_build_asgi_app__(self) -> FastAPI:
+        return create_api(self, self._settings, os.environ.get("RAYSCRIBE_API_KEY"))
+
+    async def transcribe(self, upload: Upload, options: Options) -> Transcript:
+        return _checked(await self._transcribe.remote(upload, options))
+
+    async def stream(self, upload: Upload, options: Options) -> AsyncGenerator[Transcript, None]:
+        parts = self._stream.remote(upload, options)
+        try:
+            async for part in parts:
+                yield _checked(part)
+        finally:
+            parts.cancel()
+
+    async def starting(self) -> list[str]:
+        """The deployments that should have a replica and have none that is warmed up."""
+        status = await asyncio.to_thread(serve.status)
+        application = status.applications[serve.get_replica_context().app_name]
+        if application.status == "DEPLOY_FAILED":
+            raise HTTPException(500, "A deployment failed to start. The server's log has the cause.")
+        return [
+            name
+            for name, deployment in application.deployments.items()
+            if getattr(self._settings, name.lower()).min_replicas and "RUNNING" not in deployment.replica_states
+        ]
+
+
+def _checked(reply: Reply | InputError) -> Reply:
+    if isinstance(reply, InputError):
+        raise reply
+    return reply

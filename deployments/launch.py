@@ -1,0 +1,124 @@
+"""Runs `serve run` on a Ray cluster of its own that stays on this machine. `make serve` runs this module."""
+
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from http.client import HTTPConnection
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import yaml
+from pydantic import ValidationError
+from ray.serve.schema import ServeDeploySchema
+
+from deployments.config import BUILDER, read_config, read_settings
+from engines.errors import ConfigError
+from engines.family import open_family
+
+_START_SECONDS = 900
+
+
+@dataclass(frozen=True)
+class Server:
+    url: str
+    process: subprocess.Popen[bytes]
+
+
+@contextmanager
+def private_environment() -> Iterator[dict[str, str]]:
+    """Keeps Ray on loopback and quiet.
+
+    Ray asks cloud metadata addresses where it runs unless ~/ray_bootstrap_config.yaml exists. So it gets
+    a temporary home with that file, and with links to everything in the real one.
+    """
+    for kept in (".cache", ".ray", ".triton"):
+        with suppress(OSError):
+            (Path.home() / kept).mkdir(exist_ok=True)
+    with TemporaryDirectory(prefix="rayscribe-home-") as home:
+        (marker := Path(home, "ray_bootstrap_config.yaml")).write_text("{}")
+        for entry in Path.home().glob("*"):
+            if entry.name != marker.name:
+                Path(home, entry.name).symlink_to(entry)
+        yield {**os.environ, "HOME": home, "RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+
+
+@contextmanager
+def serving(config: Path, log: Any = None, env: Mapping[str, str] | None = None) -> Iterator[Server]:
+    """Check the config, download the model, start the service, and wait until it is ready."""
+    try:
+        http = ServeDeploySchema.model_validate(read_config(config)).http_options
+    except ValidationError as invalid:
+        problems = (f"{'.'.join(map(str, error['loc']))}: {error['msg']}" for error in invalid.errors())
+        raise ConfigError(f"{config}: {'; '.join(problems)}") from None
+    open_family(read_settings(config))
+    host = "127.0.0.1" if http.host in (None, "0.0.0.0") else str(http.host)
+    with suppress(ConnectionError), socket.create_connection((host, http.port)):
+        raise ConfigError(f"{config}: http_options.port {http.port} is in use")
+
+    command = [sys.executable, "-c", "from ray.serve.scripts import cli; cli()", "run", "--address=local", str(config)]
+    with private_environment() as environment:
+        process = subprocess.Popen(command, env={**environment, **(env or {})}, stdout=log, stderr=log, process_group=0)
+        try:
+            _wait_until_ready(process, host, http.port)
+            yield Server(f"http://{host}:{http.port}", process)
+        finally:
+            process.send_signal(signal.SIGINT)
+            with suppress(subprocess.TimeoutExpired):
+                process.wait(60)
+            with suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+
+
+@contextmanager
+def serving_settings(args: Mapping[str, Any], log: Any, env: Mapping[str, str] | None = None) -> Iterator[Server]:
+    """The service with these settings, on a free port."""
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    config = {
+        "http_options": {"host": "127.0.0.1", "port": port},
+        "logging_config": {"enable_access_log": False},
+        "applications": [{"name": "rayscribe", "import_path": BUILDER, "args": dict(args)}],
+    }
+    with TemporaryDirectory() as folder:
+        (path := Path(folder, "serve_config.yaml")).write_text(yaml.safe_dump(config))
+        with serving(path, log, env) as server:
+            yield server
+
+
+def _wait_until_ready(process: subprocess.Popen[bytes], host: str, port: int) -> None:
+    deadline = time.monotonic() + _START_SECONDS
+    while process.poll() is None and time.monotonic() < deadline:
+        with suppress(OSError):
+            connection = HTTPConnection(host, port, timeout=5)
+            connection.request("GET", "/ready")
+            response = connection.getresponse()
+            if response.status == 200:
+                return
+            if response.status == 500:
+                break
+        time.sleep(0.5)
+    raise ConfigError("The service did not start. Its log has the cause.")
+
+
+def main(config: Path) -> None:
+    for ending in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        signal.signal(ending, signal.default_int_handler)
+    try:
+        with serving(config) as server:
+            print(f"\nRayscribe is ready at {server.url} (API reference: {server.url}/docs)\n", flush=True)
+            sys.exit(server.process.wait())
+    except ConfigError as error:
+        sys.exit(f"error: {error}")
+    except KeyboardInterrupt:
+        pass
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))

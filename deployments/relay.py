@@ -1,0 +1,34 @@
+"""What Features and Encoder have in common: compute in batches, then call the next deployment."""
+
+from collections.abc import Awaitable, Callable
+from typing import Any, Generic
+
+from ray import serve
+from ray.serve.handle import DeploymentHandle
+
+from engines.handoff import Outbox
+from engines.options import Job
+from engines.settings import Batching
+from engines.stages import BatchStage, Item, Output, unwrap
+from engines.transcript import Decoded
+
+
+class Relay(Generic[Item]):
+    def __init__(self, stage: BatchStage[Item], batching: Batching, slots: int, following: DeploymentHandle) -> None:
+        self._stage = stage
+        self._outbox = Outbox(stage.example, slots)
+        self._following = following
+        batched: Any = self._batched
+        batched.set_max_batch_size(batching.batch_size)
+        batched.set_batch_wait_timeout_s(batching.batch_wait_ms / 1000)
+        self._compute: Callable[[Item], Awaitable[Output | Exception]] = batched
+
+    @serve.batch
+    async def _batched(self, items: list[Item]) -> list[Output | Exception]:
+        return await self._stage(items)
+
+    async def __call__(self, item: Item, job: Job) -> Decoded:
+        output = unwrap(await self._compute(item))
+        decoded: Decoded = await self._outbox.send(output.tensor, lambda parcel: self._following.remote(parcel, job))
+        decoded.times.add(output.times)
+        return decoded

@@ -1,0 +1,56 @@
+# serve run serve_config.yaml
+#
+# `auto` is chosen for the machine; the comments give its value as CPU / GPU.
+# docs/configuration.md explains each setting.
+
+http_options:
+  host: 127.0.0.1
+  port: 8000
+
+logging_config:
+  enable_access_log: false
+
+applications:
+  - name: rayscribe
+    import_path: deployments.app:build
+    args:
+      model: auto             # openai/whisper-base / openai/whisper-large-v3-turbo. A hub name or a folder.
+      device: auto            # cpu / cuda
+      precision: auto         # fp32 / fp16
+      encoder_backend: torch
+      decoder_backend: torch
+      tensor_parallel: 1
+
+      ingress:
+        gpu: 0
+        min_replicas: auto    # 1 / one for each 8 cores, at most 2
+        max_replicas: auto    # the same
+        target_ongoing_requests: auto  # 64 / 256
+
+      features:
+        gpu: auto             # 0 / 0.02
+        batch_size: auto      # 8 / 16
+        batch_wait_ms: 0
+        min_replicas: auto    # 1 / one for each 4 cores, at most 4
+        max_replicas: auto    # the same
+        target_ongoing_requests: auto  # 32 / 128
+
+      encoder:
+        gpu: auto             # 0 / 0.3
+        batch_size: auto      # 4 / 16
+        batch_wait_ms: 0
+        min_replicas: 1
+        max_replicas: 1
+        target_ongoing_requests: auto  # 16 / 256
+
+      decoder:
+        gpu: auto             # 0 / 0.6
+        batch_size: auto      # 16 / 256, or as many sequences as fit in the GPU fraction
+        min_replicas: 1
+        max_replicas: 1
+        target_ongoing_requests: auto  # 16 / 256
+
+      limits:
+        upload_mb: 2048
+        audio_hours: 8
+        windows_per_request: auto  # 6 / 128
