@@ -1,0 +1,3 @@
+from rayscribe.cli import app
+
+app()

@@ -1,0 +1,104 @@
+"""The commands. Each imports what it needs when it runs, so that --help is quick."""
+
+import asyncio
+import sys
+from collections.abc import Coroutine
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated, Any, TypeVar
+
+import typer
+from typer import Argument, Option
+
+from engines.errors import ConfigError, InputError
+from rayscribe.targets import ServerError, Target, open_target
+
+app = typer.Typer(help="Speech to text.", no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+
+Result = TypeVar("Result")
+Format = StrEnum("Format", ["text", "json", "verbose_json", "srt", "vtt"])
+Metric = StrEnum("Metric", ["auto", "wer", "cer"])
+
+Url = Annotated[
+    str | None,
+    Option(envvar="RAYSCRIBE_URL", help="A server, such as http://127.0.0.1:8000. Without it the model runs here."),
+]
+Model = Annotated[str | None, Option(help="A hub name or a folder. With --url, a model that the server lists.")]
+Config = Annotated[Path | None, Option(help="A Serve config whose settings to use when the model runs here.")]
+BeamSize = Annotated[int, Option(help="Above 1, beam search.")]
+
+
+@app.command()
+def transcribe(
+    file: Annotated[Path, Argument(exists=True, dir_okay=False, help="Any audio or video file.")],
+    url: Url = None,
+    model: Model = None,
+    config: Config = None,
+    format: Annotated[Format, Option(help="What to print.")] = Format.text,
+    language: Annotated[str, Option(help="The spoken language. Detected if left out.")] = "",
+    translate: Annotated[bool, Option("--translate", help="Translate into English.")] = False,
+    prompt: Annotated[str, Option(help="Text that sets style and spelling.")] = "",
+    keyword: Annotated[list[str] | None, Option(help="A word to expect. May be repeated.")] = None,
+    beam_size: BeamSize = 1,
+    words: Annotated[bool, Option("--words", help="Add word times to verbose_json.")] = False,
+) -> None:
+    """Print a recording's transcript."""
+    fields = {
+        "response_format": format.value,
+        "language": language,
+        "prompt": prompt,
+        "keywords": keyword or [],
+        "beam_size": beam_size,
+        "timestamp_granularities": ["word"] if words else [],
+    }
+
+    async def run() -> str:
+        async with open_target(Target(url, model, config)) as ask:
+            return await ask(file, fields, "translate" if translate else "transcribe")
+
+    print(_run(run()).removesuffix("\n"))
+
+
+@app.command("eval")
+def evaluate(
+    source: Annotated[str, Argument(help="A JSONL manifest, a LibriSpeech folder or a Hugging Face data set.")],
+    url: Url = None,
+    model: Model = None,
+    config: Config = None,
+    language: Annotated[str | None, Option(help="Overrides the data's language. `auto` detects it.")] = None,
+    beam_size: BeamSize = 1,
+    batch_size: Annotated[int, Option(min=1, help="Recordings under way at once.")] = 16,
+    warmup: Annotated[int, Option(min=0, help="Recordings to run before the clock starts.")] = 1,
+    metric: Annotated[Metric, Option(help="`auto` is CER for scripts without spaces, else WER.")] = Metric.auto,
+    max_wer: Annotated[float | None, Option(help="Exit with status 1 above this rate, in percent.")] = None,
+    name: Annotated[str | None, Option(help="NAME in the reports' file names. By default the source's.")] = None,
+    output_dir: Annotated[Path, Option(file_okay=False, help="Where the reports go.")] = Path(),
+    limit: Annotated[int | None, Option(min=1, help="Use only the first so many recordings.")] = None,
+    subset: Annotated[str | None, Option(help="A Hugging Face data set's configuration.")] = None,
+    split: Annotated[str, Option(help="A Hugging Face data set's split.")] = "test",
+) -> None:
+    """Measure error rate and real-time factor. Writes recogs-NAME.txt, errs-NAME.txt and rtf-NAME.txt."""
+    from rayscribe import corpora, evaluation, scoring
+
+    async def run() -> float:
+        utterances = corpora.load(source, subset, split, limit)
+        output_dir.mkdir(parents=True, exist_ok=True)
+        async with open_target(Target(url, model, config)) as ask:
+            recognized = await evaluation.recognize(ask, utterances, language, beam_size, batch_size, warmup)
+        score = scoring.Score(recognized.pairs, metric.value)
+        evaluation.write_reports(output_dir, name or corpora.name_of(source), score, recognized)
+        print(score.summary, recognized.summary, sep="\n")
+        return score.percent
+
+    percent = _run(run())
+    if max_wer is not None and percent > max_wer:
+        print(f"{percent:.2f}% is over the maximum of {max_wer:g}%.", file=sys.stderr)
+        raise typer.Exit(1)
+
+
+def _run(command: Coroutine[Any, Any, Result]) -> Result:
+    try:
+        return asyncio.run(command)
+    except (ConfigError, InputError, OSError, ServerError) as error:
+        print(f"error: {error}", file=sys.stderr)
+        raise typer.Exit(2) from None

@@ -1,0 +1,78 @@
+"""Where a command's recordings go: to a server, or to the model in this process. Both answer alike."""
+
+import os
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from engines.errors import ConfigError
+from engines.options import Task
+
+Recording = Path | bytes
+Ask = Callable[[Recording, Mapping[str, Any], Task], Awaitable[str]]
+"""From a recording and the API's fields to the API's response body."""
+
+
+class ServerError(Exception):
+    """A server could not be reached, or refused a request."""
+
+
+@dataclass(frozen=True)
+class Target:
+    url: str | None
+    model: str | None
+    config: Path | None
+
+
+def open_target(target: Target) -> AbstractAsyncContextManager[Ask]:
+    if target.url and target.config:
+        raise ConfigError("--config sets up a model that runs here, so it cannot go with --url.")
+    return _server(target.url, target.model) if target.url else _embedded(target.model, target.config)
+
+
+@asynccontextmanager
+async def _server(url: str, model: str | None) -> AsyncIterator[Ask]:
+    import openai
+
+    base_url = ("" if "://" in url else "http://") + url.rstrip("/").removesuffix("/v1") + "/v1"
+    key = os.environ.get("RAYSCRIBE_API_KEY") or "none"
+
+    async def ask(recording: Recording, fields: Mapping[str, Any], task: Task) -> str:
+        endpoint = client.audio.translations if task == "translate" else client.audio.transcriptions
+        try:
+            response = await endpoint.with_raw_response.create(
+                file=recording, model=model or "whisper-1", extra_body=fields
+            )
+        except openai.APIConnectionError as error:
+            raise ServerError(f"No answer from {url}: {error.__cause__ or error}") from None
+        except openai.APIStatusError as error:
+            raise ServerError(
+                error.body["message"] if isinstance(error.body, dict) and "message" in error.body else error.message
+            ) from None
+        return response.text
+
+    async with openai.AsyncOpenAI(base_url=base_url, api_key=key, timeout=openai.Timeout(None, connect=10)) as client:
+        yield ask
+
+
+@asynccontextmanager
+async def _embedded(model: str | None, config: Path | None) -> AsyncIterator[Ask]:
+    import numpy as np
+
+    from deployments.api.forms import Fields
+    from deployments.api.responses import render
+    from deployments.config import read_settings
+    from engines.audio.decode import Upload
+    from engines.embedded import Embedded, local_settings
+
+    async def ask(recording: Recording, fields: Mapping[str, Any], task: Task) -> str:
+        checked = Fields.checked(fields)
+        options = checked.options(task)
+        data, name = (recording, "") if isinstance(recording, bytes) else (recording.read_bytes(), recording.name)
+        return render(await pipeline.transcribe(Upload(np.frombuffer(data, np.uint8), name), options), checked, options)
+
+    overrides = {"model": model} if model else {}
+    with Embedded(read_settings(config, overrides) if config else local_settings(overrides)) as pipeline:
+        yield ask
