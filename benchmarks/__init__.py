@@ -1,0 +1,1 @@
+"""Rayscribe beside its peers. Run `python -m benchmarks --help`."""

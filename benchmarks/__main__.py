@@ -1,0 +1,76 @@
+"""Runs each contestant in turn, in a process of its own, and prints one table."""
+
+import multiprocessing
+import os
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Annotated, Any
+
+import torch
+import typer
+from typer import Option
+
+from benchmarks import ours, peers
+from benchmarks.results import Run
+from benchmarks.workload import SHAPES, save_random_model
+
+CONTESTANTS = {
+    "transformers": peers.transformers,
+    "ctranslate2": peers.ctranslate2,
+    "embedded": ours.embedded,
+    "served": ours.served,
+}
+
+
+def _isolated(function: Any, *args: Any, **kwargs: Any) -> Any:
+    """A new process gives back all of the GPU's memory when it ends."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(function, *args, **kwargs).result()
+
+
+def _pairs(items: list[str] | None) -> dict[str, Any]:
+    return dict(item.split("=", 1) for item in items or [])
+
+
+def main(
+    model: Annotated[
+        str | None, Option(help="A checkpoint, or large-v3 or turbo for random weights of that shape.")
+    ] = None,
+    speech: Annotated[str, Option(help="A corpus that `rayscribe eval` reads.")] = "samples",
+    only: Annotated[list[str] | None, Option(help=f"One of {', '.join(CONTESTANTS)}. May be repeated.")] = None,
+    windows: Annotated[int | None, Option(help="Timed windows: 3000 on a GPU, 32 on a CPU.")] = None,
+    concurrency: Annotated[int | None, Option(help="Clients: 384 on a GPU, 8 on a CPU.")] = None,
+    setting: Annotated[list[str] | None, Option(help="A setting of Rayscribe's, as key=value.")] = None,
+    field: Annotated[list[str] | None, Option(help="A request field, as key=value.")] = None,
+) -> None:
+    """Measure windows a second and one window's latency."""
+    gpu = torch.cuda.is_available()
+    name = model or ("large-v3" if gpu else "openai/whisper-base")
+    machine = f"{torch.cuda.get_device_name()}, " if gpu else ""
+    weights = "random" if name in SHAPES else "its own"
+    rows = [
+        f"{name}, {weights} weights, forced lengths. {machine}{os.cpu_count()} cores.\n",
+        "| | windows/s | one window alone | |\n|---|---|---|---|",
+    ]
+    with TemporaryDirectory() as folder:
+        run = Run(
+            model=str(_isolated(save_random_model, Path(folder), **SHAPES[name])) if name in SHAPES else name,
+            device="cuda" if gpu else "cpu",
+            speech=speech,
+            windows=windows or (3000 if gpu else 32),
+            concurrency=concurrency or (384 if gpu else 8),
+            peer_batch=128 if gpu else 8,
+            settings=_pairs(setting),
+            fields=_pairs(field),
+        )
+        for contestant in only or CONTESTANTS:
+            result = _isolated(CONTESTANTS[contestant], run)
+            figures = f"{result.windows_a_second:.4g} | {result.seconds_alone * 1000:.0f} ms"
+            rows.append(f"| {contestant} | {figures} | {result.note} |")
+            typer.echo(rows[-1], err=True)
+    print("\n".join(rows))
+
+
+if __name__ == "__main__":
+    typer.run(main)
