@@ -1,6 +1,7 @@
 """Runs `serve run` on a Ray cluster of its own that stays on this machine. `make serve` runs this module."""
 
 import os
+import secrets
 import signal
 import socket
 import subprocess
@@ -9,6 +10,7 @@ import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from http.client import HTTPConnection
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -38,9 +40,12 @@ def private_environment() -> Iterator[dict[str, str]]:
     Ray asks cloud metadata addresses where it runs unless ~/ray_bootstrap_config.yaml exists. So it gets
     a temporary home with that file, and with links to everything in the real one.
     """
-    for kept in (".cache", ".ray", ".triton"):
-        with suppress(OSError):
+    with suppress(OSError):
+        for kept in (".cache", ".ray", ".triton"):
             (Path.home() / kept).mkdir(exist_ok=True)
+        # Ray reads its token through a link, but will not create one through it.
+        with open(Path.home() / ".ray/auth_token", "x", opener=partial(os.open, mode=0o600)) as token:
+            token.write(secrets.token_hex(32))
     with TemporaryDirectory(prefix="rayscribe-home-") as home:
         (marker := Path(home, "ray_bootstrap_config.yaml")).write_text("{}")
         for entry in Path.home().glob("*"):

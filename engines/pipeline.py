@@ -12,7 +12,7 @@ import numpy as np
 
 from engines import seams
 from engines.audio.decode import Upload, decode
-from engines.audio.speech import SpeechDetector, level_gain
+from engines.audio.speech import SpeechDetector, all_speech, level_gain
 from engines.audio.windows import FRAME_SECONDS, Cutter, Window
 from engines.family import Family
 from engines.options import Job, Options
@@ -48,7 +48,8 @@ class Pipeline:
         """A part for each window as soon as it and those before it are done, then one with the duration."""
         self._family.check(options)
         cutter = Cutter(self._family.window_samples, options.chunking)
-        windows = cutter(self._detect(decode(upload, self._limits.audio_hours * 3600)))
+        detect = self._detect if options.chunking.threshold else all_speech
+        windows = cutter(detect(decode(upload, self._limits.audio_hours * 3600)))
         # The limit on windows under way bounds memory, and leaves room for other requests.
         turns = asyncio.Semaphore(self._limits.windows_per_request)
         started: asyncio.Queue[tuple[Window, asyncio.Task[Transcript]] | None] = asyncio.Queue()

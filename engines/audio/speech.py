@@ -45,6 +45,11 @@ class SpeechDetector:
             yield samples, probabilities.reshape(-1)
 
 
+def all_speech(blocks: Iterable[np.ndarray]) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """What SpeechDetector comes to at a threshold of 0, without running it."""
+    return ((samples, np.ones(-(-len(samples) // FRAME))) for samples in _whole_frames(blocks))
+
+
 def _whole_frames(blocks: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
     """Blocks of a fixed size, but for the last, so that results do not depend on the file's format."""
     size = 512 * FRAME
