@@ -32,7 +32,6 @@ class Options:
     temperature: float = 0.0
     beam_size: int = 1
     segment_times: bool = False
-    word_times: bool = False
     chunking: Chunking = Chunking()
 
 
@@ -44,6 +43,8 @@ class Job:
     seconds: float
     speech_end: float
     """When the window's last speech ends."""
+    doubtful: bool
+    """There may be no speech at all, so the model's own doubt is enough to drop its text."""
     seed: int
     """Derived from the window's samples, so that sampling repeats."""
     likely_language: str | None = None

@@ -12,7 +12,7 @@ import numpy as np
 
 from engines import seams
 from engines.audio.decode import Upload, decode
-from engines.audio.speech import SpeechDetector, all_speech, level_gain
+from engines.audio.speech import SpeechDetector, all_speech
 from engines.audio.windows import FRAME_SECONDS, Cutter, Window
 from engines.family import Family
 from engines.options import Job, Options
@@ -23,9 +23,10 @@ from engines.transcript import Decoded, Segment, Transcript
 Stages = Callable[[np.ndarray, Job], Awaitable[Decoded]]
 """Takes one window's samples through features, encoder and decoder, wherever those run."""
 
-_MISSED_SPEECH = 0.6
-"""Seconds of speech after a window's last word that call for another pass."""
-_MOST_PASSES = 5
+_MISSED_SPEECH = 1.2
+"""Seconds of speech without a word that call for another pass."""
+_RUN_UP = 0.5
+_MOST_EXTRA_PASSES = 4
 
 
 class Pipeline:
@@ -33,6 +34,7 @@ class Pipeline:
         self._family = family
         self._limits = settings.limits
         self._stages = stages
+        self._extra_passes = 0 if settings.benchmark_tokens else _MOST_EXTRA_PASSES
         self._detect = SpeechDetector()
         self._readers = ThreadPoolExecutor(reading_threads, "audio")
         self._room = asyncio.Semaphore(settings.windows_in_flight)
@@ -75,7 +77,8 @@ class Pipeline:
                     starter.result()  # A file that turned out bad fails now, not after its windows.
                 tasks.remove(task)
                 turns.release()
-                part.segments = _continuing(earlier, part.segments, window)
+                new = seams.after(part.segments, earlier) if window.overlaps_previous else part.segments
+                part.segments = seams.in_order(new, earlier)
                 earlier = part.segments or earlier
                 yield part
             await starter
@@ -99,38 +102,37 @@ class Pipeline:
     async def _transcribe_window(
         self, window: Window, options: Options, first: asyncio.Task[Transcript] | None
     ) -> Transcript:
-        """A model may stop before the speech does. What it leaves gets another pass."""
+        """A model can skip speech or stop before it ends. What it leaves out gets a pass of its own."""
         language = None
         if first and len(options.languages) != 1:
             language = next(iter((await asyncio.shield(first)).languages), None)
         part = Transcript(duration=window.owned_until)
-        for _ in range(_MOST_PASSES):
-            needs_words = options.word_times or window.overlaps_previous or window.overlaps_next
-            decoded = await self._decode(window, replace(options, word_times=needs_words), language)
-            segments = seams.place(decoded.segments, window)
-            if window.overlaps_next:
-                segments = seams.until(segments, window.owned_until)
-            part.segments += _continuing(part.segments, segments, window)
-            part.times.add(decoded.times)
+        part.segments = await self._decode(window, options, language, window.doubtful, part.times)
+        if window.overlaps_next:
+            part.segments = seams.until(part.segments, window.owned_until)
 
-            heard_until = window.start + decoded.heard_until
-            missed = len(window.speech_between(heard_until, window.owned_until)) * FRAME_SECONDS
-            if missed < _MISSED_SPEECH:
+        # A translation's words come in another order, and with detection off a pause counts as speech.
+        loose = options.task == "translate" or not options.chunking.threshold
+        tried: list[tuple[float, float]] = []
+        while len(tried) < self._extra_passes:
+            gaps = seams.gaps(part.segments, window, _MISSED_SPEECH * (3 if loose else 1))
+            if not (gap := next((gap for gap in gaps if gap not in tried), None)):
                 break
-            language = next(iter(part.languages), language)
-            window = window.after(heard_until, overlapping=False)
+            tried.append(gap)
+            rest, timed = window.between(gap[0] - _RUN_UP, gap[1]), replace(options, segment_times=True)
+            found = await self._decode(rest, timed, part.languages[0], True, part.times)
+            part.segments = seams.filled(part.segments, gap, found)
         return part
 
-    async def _decode(self, window: Window, options: Options, language: str | None) -> Decoded:
-        start = time.perf_counter()
-        samples = window.samples * level_gain(np.abs(window.samples).max())
-        speech_end = np.flatnonzero(window.speech)[-1] * FRAME_SECONDS
-        job = Job(options, window.seconds, float(speech_end), zlib.crc32(samples[::64].tobytes()), language)
+    async def _decode(
+        self, window: Window, options: Options, language: str | None, doubtful: bool, times: StageTimes
+    ) -> list[Segment]:
+        start, window = time.perf_counter(), window.with_lead_in()
+        samples = window.levelled()
+        speech_end = float(np.flatnonzero(window.speech).max(initial=0) * FRAME_SECONDS)
+        job = Job(options, window.seconds, speech_end, doubtful, zlib.crc32(samples[::64].tobytes()), language)
         async with self._room:
             decoded = await self._stages(samples, job)
         decoded.times.count_rest_as_queued(time.perf_counter() - start)
-        return decoded
-
-
-def _continuing(earlier: list[Segment], segments: list[Segment], window: Window) -> list[Segment]:
-    return seams.in_order(seams.after(segments, earlier) if window.overlaps_previous else segments, earlier)
+        times.add(decoded.times)
+        return seams.place(decoded.segments, window)

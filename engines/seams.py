@@ -1,35 +1,42 @@
-"""Places windows' segments in the recording, and joins overlapping windows so that each word stands once."""
+"""Places windows' segments in the recording, and joins them so that each word stands once."""
 
 import re
 from collections.abc import Sequence
 from dataclasses import replace
+from math import inf
 
 from engines.audio.windows import FRAME_SECONDS, Window
-from engines.transcript import Segment, Word
+from engines.transcript import Segment, Word, words_of
 
 _MARGIN = 0.1
 """Seconds by which speech detection can miss the edge of a word."""
 _DRIFT = 0.6
 """Seconds by which two windows' times for one word can differ."""
 _MATCHED_WORDS = 4
+_LONGEST_WORD = 1.5
 
 
 def place(segments: Sequence[Segment], window: Window) -> list[Segment]:
     """Move times from the window's clock to the recording's, and off any silence at their edges."""
 
     def retime(start: float, end: float) -> tuple[float, float]:
-        start, end = (min(window.start + time, window.end) for time in (start, end))
+        start, end = (max(0, min(window.start + time, window.end)) for time in (start, end))
         speech = window.speech_between(start, end)
         if not len(speech):
             return start, end
         return max(start, float(speech[0]) - _MARGIN), min(end, float(speech[-1]) + FRAME_SECONDS + _MARGIN)
 
-    return [replace(segment.retimed(retime), window_start=window.start) for segment in segments]
+    return [replace(segment.retimed(retime), window_start=max(0, window.start)) for segment in segments]
+
+
+def first_words(segments: Sequence[Segment], count: int) -> list[Segment]:
+    return _sliced(segments, 0, count)
 
 
 def until(segments: Sequence[Segment], time: float) -> list[Segment]:
-    """Without the words that start after `time`."""
-    return _sliced(segments, 0, sum(word.start < time for word in _words(segments)))
+    """Without the words that start at `time` or later."""
+    kept = _sliced(segments, 0, sum(word.start < time for word in words_of(segments)))
+    return _within(kept, 0, max([time, *(word.end for word in words_of(kept))]))
 
 
 def after(segments: Sequence[Segment], earlier: Sequence[Segment]) -> list[Segment]:
@@ -38,7 +45,7 @@ def after(segments: Sequence[Segment], earlier: Sequence[Segment]) -> list[Segme
     The seam goes after the longest run of words that repeats the end of `earlier` at about the same time.
     If the windows heard different words there, times alone decide.
     """
-    words, tail = _words(segments), _words(earlier)[-_MATCHED_WORDS:]
+    words, tail = words_of(segments), words_of(earlier)[-_MATCHED_WORDS:]
     if not tail:
         return list(segments)
     last = tail[-1]
@@ -58,12 +65,36 @@ def in_order(segments: Sequence[Segment], earlier: Sequence[Segment]) -> list[Se
     """With no time before the end of `earlier`."""
     if not earlier:
         return list(segments)
-    floor = max([earlier[-1].end, *(word.end for word in earlier[-1].words)])
-    return [segment.retimed(lambda start, end: (max(start, floor), max(end, floor))) for segment in segments]
+    return _within(segments, max(earlier[-1].end, earlier[-1].words[-1].end), inf)
 
 
-def _words(segments: Sequence[Segment]) -> list[Word]:
-    return [word for segment in segments for word in segment.words]
+def gaps(segments: Sequence[Segment], window: Window, least: float) -> list[tuple[float, float]]:
+    """The spans that hold `least` seconds of speech and no words, or one word that is stretched over them."""
+
+    def speech(start: float, end: float) -> float:
+        return len(window.speech_between(start, end)) * FRAME_SECONDS
+
+    heard = [word for word in words_of(segments) if speech(word.start, word.end) < least + _LONGEST_WORD]
+    starts, ends = [window.start, *(word.end for word in heard)], [*(word.start for word in heard), window.owned_until]
+    return [span for span in zip(starts, ends, strict=True) if heard and speech(*span) >= least]
+
+
+def filled(segments: Sequence[Segment], gap: tuple[float, float], found: Sequence[Segment]) -> list[Segment]:
+    """With the words that another pass found in a gap."""
+    start, end = gap
+    words = words_of(segments)
+    head = _within(_sliced(segments, 0, sum(word.end <= start for word in words)), 0, start)
+    tail = _sliced(segments, sum(word.start < end for word in words), len(words))
+    if not (middle := in_order(until(after(found, head), end), head)):
+        return list(segments)
+    return head + middle + in_order(tail, middle)
+
+
+def _within(segments: Sequence[Segment], earliest: float, latest: float) -> list[Segment]:
+    def clamp(start: float, end: float) -> tuple[float, float]:
+        return min(max(start, earliest), latest), min(max(end, earliest), latest)
+
+    return [segment.retimed(clamp) for segment in segments]
 
 
 def _spelling(word: Word) -> str:

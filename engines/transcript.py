@@ -65,13 +65,15 @@ class Segment:
         return replace(self, start=start, end=end, words=words)
 
 
+def words_of(segments: Iterable[Segment]) -> list[Word]:
+    return [word for segment in segments for word in segment.words]
+
+
 @dataclass
 class Decoded:
     """One window's segments, timed from the window's start."""
 
     segments: list[Segment]
-    heard_until: float
-    """Speech after this time is not in the segments."""
     times: StageTimes = field(default_factory=StageTimes)
 
 
@@ -95,7 +97,7 @@ class Transcript:
 
     @property
     def words(self) -> list[Word]:
-        return [word for segment in self.segments for word in segment.words]
+        return words_of(self.segments)
 
     @property
     def text(self) -> str:

@@ -98,7 +98,7 @@ class VerboseTranscription(Body):
     usage: Usage
 
     @classmethod
-    def of(cls, transcript: Transcript, options: Options) -> Self:
+    def of(cls, transcript: Transcript, options: Options, with_words: bool) -> Self:
         codes = ["en"] if options.task == "translate" else [*transcript.languages, *options.languages]
         words = [
             Word(
@@ -127,7 +127,7 @@ class VerboseTranscription(Body):
             duration=transcript.duration,
             text=transcript.text,
             segments=segments,
-            words=words if options.word_times else None,
+            words=words if with_words else None,
             usage=Usage(seconds=transcript.duration),
         )
 

@@ -103,7 +103,6 @@ class Fields(BaseModel):
             temperature=self.temperature,
             beam_size=self.beam_size,
             segment_times=self.response_format in ("srt", "vtt", "verbose_json"),
-            word_times=self.response_format in ("srt", "vtt") or "word" in self.timestamp_granularities,
             chunking=chunking,
         )
 

@@ -36,7 +36,7 @@ def render(transcript: Transcript, fields: Fields, options: Options) -> str:
             usage = bodies.Usage(seconds=transcript.duration)
             return bodies.Transcription.of(transcript, bool(fields.include), usage=usage).dump()
         case "verbose_json":
-            return bodies.VerboseTranscription.of(transcript, options).dump()
+            return bodies.VerboseTranscription.of(transcript, options, "word" in fields.timestamp_granularities).dump()
         case "text":
             return f"{transcript.text}\n"
         case "srt":

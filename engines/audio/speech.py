@@ -32,7 +32,7 @@ class SpeechDetector:
 
     def __call__(self, blocks: Iterable[np.ndarray]) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """The same samples, in blocks, each with the speech probability of its frames."""
-        hidden = cell = np.zeros((1, 1, 128), np.float32)
+        hidden = cell = fresh = np.zeros((1, 1, 128), np.float32)
         context = np.zeros(_CONTEXT, np.float32)
         for samples in _whole_frames(blocks):
             padded = np.concatenate([context, samples, np.zeros(-len(samples) % FRAME, np.float32)])
@@ -42,6 +42,10 @@ class SpeechDetector:
             gains = level_gain(sliding_window_view(peaks, 2 * _LEVEL_FRAMES + 1).max(1))
             inputs = {"input": frames * gains[:, None], "h": hidden, "c": cell}
             probabilities, hidden, cell = self._session.run(["speech_probs", "hn", "cn"], inputs)
+            # In a steady voice the network's state drifts until it misses speech. But a fresh state takes
+            # music for speech. So it starts afresh only while someone is talking.
+            if (probabilities[-64:] > 0.5).mean() > 0.25:
+                hidden = cell = fresh
             yield samples, probabilities.reshape(-1)
 
 
@@ -52,7 +56,7 @@ def all_speech(blocks: Iterable[np.ndarray]) -> Iterator[tuple[np.ndarray, np.nd
 
 def _whole_frames(blocks: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
     """Blocks of a fixed size, but for the last, so that results do not depend on the file's format."""
-    size = 512 * FRAME
+    size = 256 * FRAME
     rest = np.zeros(0, np.float32)
     for block in blocks:
         rest = np.concatenate([rest, block])

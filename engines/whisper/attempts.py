@@ -11,7 +11,7 @@ from engines import seams
 from engines.decoding.loop import StepLoop
 from engines.options import Job
 from engines.timing import StageTimes
-from engines.transcript import Decoded, Segment
+from engines.transcript import Decoded, Segment, words_of
 from engines.whisper.search import DETECT, Hypothesis, Search
 from engines.whisper.segments import read_segments
 from engines.whisper.tokenizer import TIME_STEP, Tokenizer
@@ -29,7 +29,6 @@ LIKELY_LANGUAGE_BONUS = 4.0
 @dataclass(frozen=True)
 class Attempt:
     segments: list[Segment]
-    heard_until: float
     avg_logprob: float
     silent: bool
     looping: bool
@@ -67,13 +66,11 @@ class WhisperDecoder:
             times.record("decoder", hypothesis.seconds, hypothesis.batch)
             attempts.append(self._judge(hypothesis, job, temperature))
             if self._benchmark_tokens:
-                return Decoded(attempts[0].segments, job.seconds, times)
+                return Decoded(attempts[0].segments, times)
             if attempts[-1].trusted:
                 break
         best = max(attempts, key=lambda attempt: (attempt.trusted, not attempt.looping, attempt.avg_logprob))
-        if best.silent:
-            return Decoded([], job.seconds, times)
-        return Decoded(best.segments, best.heard_until, times)
+        return Decoded([] if best.silent else best.segments, times)
 
     def _search(self, states: Tensor, job: Job, temperature: float) -> Search:
         tokenizer, options = self._tokenizer, job.options
@@ -108,7 +105,6 @@ class WhisperDecoder:
             max_length=max_length,
             timestamps=options.segment_times,
             last_opening=tokenizer.first_timestamp + round((job.speech_end - SHORTEST_PHRASE) / TIME_STEP),
-            align=options.word_times,
             beam_size=1 if temperature else options.beam_size,
             temperature=temperature,
             seed=job.seed + round(temperature * 1e6),
@@ -123,12 +119,10 @@ class WhisperDecoder:
         out_of_room = hypothesis.tokens[-1] != tokenizer.end
         # People do repeat themselves. A loop also fails to end, or says more than fits in the time.
         looping = ratio > REPETITIVE_RATIO and (out_of_room or len(text) > FASTEST_CHARACTERS_A_SECOND * job.seconds)
-        silent = hypothesis.no_speech_prob > NO_SPEECH_PROB and avg_logprob < UNSURE_LOGPROB
+        silent = hypothesis.no_speech_prob > NO_SPEECH_PROB and (job.doubtful or avg_logprob < UNSURE_LOGPROB)
 
-        heard_until = segments[-1].end if segments else job.seconds
-        if out_of_room and segments and segments[-1].words:
-            heard_until = segments[-1].words[-1].start
-            segments = seams.until(segments, heard_until)
+        if (looping or out_of_room) and not self._benchmark_tokens:
+            segments = seams.first_words(segments, _before_repeats([word.text for word in words_of(segments)[:-1]]))
 
         language = "en"
         if tokenizer.multilingual:
@@ -144,4 +138,16 @@ class WhisperDecoder:
             )
             for segment in segments
         ]
-        return Attempt(scored, heard_until, avg_logprob, silent, looping)
+        return Attempt(scored, avg_logprob, silent, looping)
+
+
+def _before_repeats(words: list[str]) -> int:
+    """How many words are left if the phrase that the text ends by repeating is said only once."""
+    kept = len(words)
+    for period in range(1, len(words) // 3 + 1):
+        end = len(words)
+        while end > period and words[end - 1] == words[end - 1 - period]:
+            end -= 1
+        if len(words) - end >= 2 * period:
+            kept = min(kept, end)
+    return kept

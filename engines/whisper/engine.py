@@ -110,7 +110,7 @@ class TorchDecoder:
         silence = torch.zeros_like(self._cache.audio[0], device="cpu")
         prompt, bias = ([self._tokenizer.start, self._tokenizer.no_timestamps], self._state.language_bias[0].cpu())
         for width in (1, 2):
-            self.add(Search(silence, len(silence), prompt, bias.numpy(), 5, 5, align=True, beam_size=width))
+            self.add(Search(silence, len(silence), prompt, bias.numpy(), 5, 5, beam_size=width))
         while self._entries:
             self.step()
 
@@ -181,23 +181,21 @@ class TorchDecoder:
 
     def _results(self, entry: _Entry, length: int) -> list[Tensor]:
         state, search, slot = self._state, entry.search, entry.slots[0]
-        results = [state.tokens[slot, :length], state.logprobs[slot, :length], state.no_speech_prob[slot]]
-        if search.align or (length == search.max_length > search.min_length):
-            positions = torch.arange(entry.prompt_length - 1, length - 1, device=self._device)
-            queries = self._cache.queries[state.origins[slot, positions], positions]
-            results.append(attention_map(queries, self._aligned_keys, self._cache.audio[slot, : search.frames]))
-        return results
+        positions = torch.arange(entry.prompt_length - 1, length - 1, device=self._device)
+        queries = self._cache.queries[state.origins[slot, positions], positions]
+        attention = attention_map(queries, self._aligned_keys, self._cache.audio[slot, : search.frames])
+        return [state.tokens[slot, :length], state.logprobs[slot, :length], state.no_speech_prob[slot], attention]
 
     def _hypothesis(self, entry: _Entry) -> Hypothesis:
         assert entry.result
         del self._entries[entry.search]
-        tokens, logprobs, no_speech_prob, *attention = entry.result.wait()
+        tokens, logprobs, no_speech_prob, attention = entry.result.wait()
         return Hypothesis(
             prompt=tokens[: entry.prompt_length].tolist(),
             tokens=tokens[entry.prompt_length :].tolist(),
             logprobs=logprobs[entry.prompt_length :].tolist(),
             no_speech_prob=float(no_speech_prob),
-            attention=attention[0] if attention else None,
+            attention=attention,
             seconds=time.perf_counter() - entry.admitted_at,
             batch=entry.batch,
         )

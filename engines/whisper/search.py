@@ -23,7 +23,6 @@ class Search:
     timestamps: bool = False
     last_opening: int = 0
     """A segment that opens before this timestamp token must be given its text."""
-    align: bool = False
     beam_size: int = 1
     temperature: float = 0.0
     seed: int = 0
@@ -37,8 +36,8 @@ class Hypothesis:
     """With the end token last, unless the search ran out of room."""
     logprobs: list[float]
     no_speech_prob: float
-    attention: np.ndarray | None
-    """(tokens, frames), if the search asked for it or ran out of room."""
+    attention: np.ndarray
+    """(tokens, frames)"""
     seconds: float
     batch: int
     """How many searches were running when this one ended."""

@@ -1,7 +1,6 @@
 """Reads a hypothesis's tokens as timed segments."""
 
 from collections.abc import Iterator
-from dataclasses import replace
 
 from engines.transcript import Segment, Token, text_of
 from engines.whisper.alignment import token_starts
@@ -12,7 +11,7 @@ from engines.words import is_unspaced, timed_words
 
 def read_segments(hypothesis: Hypothesis, tokenizer: Tokenizer, seconds: float) -> list[Segment]:
     """Text that no timestamp closes runs to the end of the window."""
-    starts = None if hypothesis.attention is None else [*token_starts(hypothesis.attention), seconds]
+    starts = [*token_starts(hypothesis.attention), seconds]
     segments = []
     for first, stop, start, end in _text_runs(hypothesis.tokens, tokenizer, seconds):
         ids, logprobs = hypothesis.tokens[first:stop], hypothesis.logprobs[first:stop]
@@ -21,8 +20,7 @@ def read_segments(hypothesis: Hypothesis, tokenizer: Tokenizer, seconds: float) 
             continue
         if not text[0].isspace() and not is_unspaced(text[0]) and not is_unspaced(text.rstrip("。？！")[-1:] or " "):
             tokens[0] = tokens[0]._replace(utf8=b" " + tokens[0].utf8)
-        segment = Segment(start, end, tuple(tokens))
-        segments.append(replace(segment, words=timed_words(tokens, starts[first : stop + 1])) if starts else segment)
+        segments.append(Segment(start, end, tuple(tokens), timed_words(tokens, starts[first : stop + 1])))
     return segments
 
 
