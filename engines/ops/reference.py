@@ -6,6 +6,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import scaled_dot_product_attention
 
+from engines.ops.linear import project
+
 
 def add_norm(stream: Tensor, update: Tensor, norm: nn.LayerNorm) -> tuple[Tensor, Tensor]:
     """The residual stream with `update` added, and its normalised copy."""
@@ -40,6 +42,6 @@ def attend_to_audio(query: Tensor, audio: Tensor, windows: Tensor, scale: float)
     for window, run in groupby(windows.tolist()):
         lanes = slice(start, start := start + len(list(run)))
         if window >= 0:
-            weights = (query[:, lanes].flatten(0, 1) * scale @ audio[window].T).softmax(-1)
-            result[:, lanes] = (weights @ audio[window]).unflatten(0, (len(query), -1))
+            weights = project(query[:, lanes].flatten(0, 1) * scale, audio[window]).softmax(-1)
+            result[:, lanes] = project(weights, audio[window].T).unflatten(0, (len(query), -1))
     return result

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import linear, pad
+from torch.nn.functional import pad
 
 from engines.ops import ops_for
 from engines.whisper.checkpoint import Shape
@@ -24,6 +24,10 @@ class Lanes:
     """Each lane's row of the audio, or -1 for an idle lane."""
 
 
+class Folded(nn.Linear):
+    """A projection whose weights are applied head by head, and so must stay a plain matrix."""
+
+
 class CrossAttention(nn.Module):
     """Attends to the encoder output itself, so no keys or values are projected or stored.
 
@@ -36,8 +40,8 @@ class CrossAttention(nn.Module):
         self.heads = heads
         self.scale = (width // heads) ** -0.5
         self.q_proj = nn.Linear(width, width)
-        self.k_proj = nn.Linear(width, width, bias=False)
-        self.v_proj = nn.Linear(width, width)
+        self.k_proj = Folded(width, width, bias=False)
+        self.v_proj = Folded(width, width)
         self.out_proj = nn.Linear(width, width)
 
     @property
@@ -86,10 +90,12 @@ class Decoder(nn.Module):
         )
         self.layer_norm = nn.LayerNorm(width)
 
-    def pad_vocabulary(self) -> None:
-        """The fast matrix kernels need the rows of the logits to be aligned."""
+    def tie_output(self) -> None:
+        """Score tokens with their embeddings, padded because fast matrix kernels need aligned rows."""
         table = self.embed_tokens.weight
         table.data = pad(table.data, (0, 0, 0, -len(table) % 64))
+        self.output = nn.Linear(table.shape[1], len(table), bias=False, device="meta")
+        self.output.weight = table
 
     def key_weights(self) -> Tensor:
         """The cross-attention key weights of all layers' heads: (heads, head_dim, width)."""
@@ -106,5 +112,5 @@ class Decoder(nn.Module):
             stream, update, query = layer(stream, update, lanes, layer_past, audio)
             queries.append(query)
         _, x = ops_for(stream).add_norm(stream, update, self.layer_norm)
-        logits = linear(x, self.embed_tokens.weight)[:, : self.embed_tokens.num_embeddings]
+        logits = self.output(x)[:, : self.embed_tokens.num_embeddings]
         return logits, torch.cat(queries, dim=1)

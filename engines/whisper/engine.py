@@ -11,6 +11,7 @@ from engines.decoding.graphs import EagerRunner, GraphRunner
 from engines.decoding.scheduler import Plan, Scheduler, Sequence
 from engines.device import Download, Stream, upload
 from engines.errors import ConfigError
+from engines.ops.linear import pack_linears
 from engines.options import MAX_BEAM_SIZE
 from engines.settings import InFlightBatching
 from engines.whisper.alignment import attention_map
@@ -52,7 +53,8 @@ class TorchDecoder:
     ) -> None:
         shape, self._tokenizer, self._device = checkpoint.shape, tokenizer, device
         self._network = checkpoint.load(Decoder, "decoder", device, dtype)
-        self._network.pad_vocabulary()
+        self._network.tie_output()
+        pack_linears(self._network, rows=8)
         aligned = [layer * shape.decoder_attention_heads + head for layer, head in checkpoint.alignment_heads]
         self._aligned_heads = torch.tensor(aligned, device=device)
         self._aligned_keys = self._network.key_weights()[self._aligned_heads]
