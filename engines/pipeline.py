@@ -119,7 +119,7 @@ class Pipeline:
             if not (gap := next((gap for gap in gaps if gap not in tried), None)):
                 break
             tried.append(gap)
-            rest, timed = window.between(gap[0] - _RUN_UP, gap[1]), replace(options, segment_times=True)
+            rest, timed = window.between(gap[0] - _RUN_UP, gap[1] + _RUN_UP), replace(options, segment_times=True)
             found = await self._decode(rest, timed, part.languages[0], True, part.times)
             part.segments = seams.filled(part.segments, gap, found)
         return part

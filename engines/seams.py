@@ -87,7 +87,7 @@ def filled(segments: Sequence[Segment], gap: tuple[float, float], found: Sequenc
     tail = _sliced(segments, sum(word.start < end for word in words), len(words))
     if not (middle := in_order(until(after(found, head), end), head)):
         return list(segments)
-    return head + middle + in_order(tail, middle)
+    return head + middle + in_order(after(tail, middle), middle)
 
 
 def _within(segments: Sequence[Segment], earliest: float, latest: float) -> list[Segment]:

@@ -1,0 +1,77 @@
+from pathlib import Path
+
+import pytest
+from pydantic import BaseModel
+
+from deployments.config import read_config, read_settings
+from deployments.launch import serving
+from engines.errors import ConfigError
+from engines.family import open_family
+from engines.settings import Settings
+
+CONFIG = Path(__file__).parent.parent / "serve_config.yaml"
+ARGS = read_config(CONFIG)["applications"][0]["args"]
+
+
+def resolve(given, has_gpu=False):
+    return Settings.resolve(given, has_gpu=has_gpu, cpus=16)
+
+
+@pytest.mark.parametrize(
+    ("has_gpu", "model"), [(False, "openai/whisper-base"), (True, "openai/whisper-large-v3-turbo")]
+)
+def test_the_shipped_config_is_the_defaults_for_either_machine(has_gpu, model):
+    settings = resolve(ARGS, has_gpu)
+    assert settings == resolve({}, has_gpu)
+    assert settings.model == model
+    assert sum(stage.gpu * stage.max_replicas for stage in (settings.features, settings.encoder, settings.decoder)) <= 1
+
+
+def test_the_shipped_config_shows_every_setting():
+    for name, value in resolve({}):
+        if isinstance(value, BaseModel):
+            assert ARGS[name].keys() == type(value).model_fields.keys()
+    assert Settings.model_fields.keys() - ARGS.keys() == {"benchmark_tokens"}
+
+
+def test_dotted_keys_from_the_command_line():
+    assert resolve({"encoder.batch_size": "2"}).encoder.batch_size == 2
+
+
+@pytest.mark.parametrize(
+    ("given", "named"),
+    [
+        ({"modle": "auto"}, "unknown setting 'modle'"),
+        ({"encoder": {"batchsize": 3}}, "unknown setting 'encoder.batchsize'"),
+        ({"precision": "fp64"}, "precision: .*'fp64'"),
+        ({"decoder": {"min_replicas": 3}}, "decoder: min_replicas"),
+        ({"device": "cuda", "decoder": {"gpu": 0}}, r"decoder\.gpu"),
+    ],
+)
+def test_a_bad_setting_is_named(given, named):
+    with pytest.raises(ConfigError, match=named):
+        resolve(given)
+
+
+def test_a_config_saved_on_windows(tmp_path):
+    (path := tmp_path / "é.yaml").write_text(CONFIG.read_text(), "utf-8-sig", newline="\r\n")
+    assert read_settings(path) == read_settings(CONFIG)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "named"),
+    [
+        ("precision:", "precison:", "precison"),
+        ("port: 8000", "port: many", r"http_options\.port"),
+        ("  host", "\thost", "line"),
+    ],
+)
+def test_a_config_error_names_the_file_and_the_key(tmp_path, old, new, named):
+    (path := tmp_path / "mine.yaml").write_text(CONFIG.read_text().replace(old, new))
+    with pytest.raises(ConfigError, match=rf"(?s)mine\.yaml: .*{named}"), serving(path):
+        pass
+
+
+def test_a_folder_that_is_no_checkpoint(tmp_path):
+    with pytest.raises(ConfigError, match="not a Whisper checkpoint"):
+        open_family(resolve({"model": str(tmp_path)}))
