@@ -18,7 +18,7 @@ from benchmarks.results import Result, Run
 from benchmarks.workload import MEAN_TOKENS, TOKENS, flac, speech_windows
 from deployments.api.forms import Fields
 from deployments.api.responses import server_timing
-from engines.audio.decode import Upload
+from engines.audio.container import Upload
 from engines.embedded import Embedded, local_settings
 
 Send = Callable[[bytes], Awaitable[tuple[int, str]]]

@@ -9,7 +9,8 @@ import numpy as np
 import torch
 
 from engines.audio import RATE
-from engines.audio.decode import Upload, decode
+from engines.audio.container import Upload
+from engines.audio.decode import decode
 from engines.hub import fetch
 from rayscribe import corpora
 

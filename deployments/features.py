@@ -6,7 +6,7 @@ from contextlib import aclosing
 from ray.serve.handle import DeploymentHandle
 
 from deployments.relay import Relay
-from engines.audio.decode import Upload
+from engines.audio.container import Upload
 from engines.errors import InputError
 from engines.family import open_family
 from engines.options import Options

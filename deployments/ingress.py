@@ -10,7 +10,7 @@ from ray import serve
 from ray.serve.handle import DeploymentHandle
 
 from deployments.api.routes import create_api
-from engines.audio.decode import Upload
+from engines.audio.container import Upload
 from engines.errors import InputError
 from engines.options import Options
 from engines.settings import Settings

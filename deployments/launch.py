@@ -16,6 +16,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
+import torch
 import yaml
 from pydantic import ValidationError
 from ray.serve.schema import ServeDeploySchema
@@ -25,6 +26,8 @@ from engines.errors import ConfigError
 from engines.family import open_family
 
 _START_SECONDS = 900
+# `serve` stops cleanly only on SIGINT, which a shell tells its background jobs to ignore.
+_SERVE = "import signal, ray.serve.scripts as s; signal.signal(signal.SIGINT, signal.default_int_handler); s.cli()"
 
 
 @dataclass(frozen=True)
@@ -62,12 +65,18 @@ def serving(config: Path, log: Any = None, env: Mapping[str, str] | None = None)
     except ValidationError as invalid:
         problems = (f"{'.'.join(map(str, error['loc']))}: {error['msg']}" for error in invalid.errors())
         raise ConfigError(f"{config}: {'; '.join(problems)}") from None
-    open_family(read_settings(config))
+    settings = read_settings(config)
+    if (gpus := torch.cuda.device_count()) < settings.least_gpus:
+        raise ConfigError(
+            f"{config}: device is cuda, and gpu times min_replicas comes to {settings.least_gpus:g} GPUs "
+            f"over all deployments, but this machine has {gpus}"
+        )
+    open_family(settings)
     host = "127.0.0.1" if http.host in (None, "0.0.0.0") else str(http.host)
     with suppress(ConnectionError), socket.create_connection((host, http.port)):
         raise ConfigError(f"{config}: http_options.port {http.port} is in use")
 
-    command = [sys.executable, "-c", "from ray.serve.scripts import cli; cli()", "run", "--address=local", str(config)]
+    command = [sys.executable, "-c", _SERVE, "run", "--address=local", str(config)]
     with private_environment() as environment:
         process = subprocess.Popen(command, env={**environment, **(env or {})}, stdout=log, stderr=log, process_group=0)
         try:

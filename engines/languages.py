@@ -30,7 +30,7 @@ _CODES = (
 
 def language_code(typed: str, param: str = "language") -> str:
     """The code for a language as people type it: `en`, `EN`, `en-US`, `en_GB` or `English`."""
-    key = re.split("[-_]", typed.strip().lower())[0]
+    key = re.split("[-_]", typed.strip().lower().replace("zh-yue", "yue"))[0]
     if key not in _CODES:
         raise InputError(f"Unknown language {typed!r}. Give an ISO 639-1 code, such as 'en'.", param)
     return _CODES[key]

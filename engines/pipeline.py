@@ -3,7 +3,7 @@
 import asyncio
 import time
 import zlib
-from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing
 from dataclasses import replace
@@ -11,9 +11,11 @@ from dataclasses import replace
 import numpy as np
 
 from engines import seams
-from engines.audio.decode import Upload, decode
+from engines.audio.container import Upload
+from engines.audio.cutter import Cutter
+from engines.audio.decode import decode
 from engines.audio.speech import SpeechDetector, all_speech
-from engines.audio.windows import FRAME_SECONDS, Cutter, Window
+from engines.audio.window import FRAME_SECONDS, Window
 from engines.family import Family
 from engines.options import Job, Options
 from engines.settings import Settings
@@ -25,7 +27,6 @@ Stages = Callable[[np.ndarray, Job], Awaitable[Decoded]]
 
 _MISSED_SPEECH = 1.2
 """Seconds of speech without a word that call for another pass."""
-_RUN_UP = 0.5
 _MOST_EXTRA_PASSES = 4
 
 
@@ -51,7 +52,7 @@ class Pipeline:
         self._family.check(options)
         cutter = Cutter(self._family.window_samples, options.chunking)
         detect = self._detect if options.chunking.threshold else all_speech
-        windows = cutter(detect(decode(upload, self._limits.audio_hours * 3600)))
+        cuts = cutter(detect(decode(upload, self._limits.audio_hours * 3600)))
         # The limit on windows under way bounds memory, and leaves room for other requests.
         turns = asyncio.Semaphore(self._limits.windows_per_request)
         started: asyncio.Queue[tuple[Window, asyncio.Task[Transcript]] | None] = asyncio.Queue()
@@ -60,7 +61,8 @@ class Pipeline:
 
         async def start_windows() -> None:
             first = None
-            while await turns.acquire() and (window := await self._next(windows, reading)):
+            async for window in self._read(cuts, reading):
+                await turns.acquire()
                 task = asyncio.create_task(self._transcribe_window(window, options, first))
                 first = first or task
                 tasks.add(task)
@@ -87,17 +89,18 @@ class Pipeline:
             for unfinished in (starter, *tasks):
                 unfinished.cancel()
 
-    async def _next(self, windows: Iterator[Window], times: StageTimes) -> Window | None:
-        asked = time.perf_counter()
-
-        def read() -> Window | None:
+    async def _read(self, cuts: Iterator[list[Window]], times: StageTimes) -> AsyncIterator[Window]:
+        def read(asked: float) -> list[Window] | None:
             start = time.perf_counter()
-            window = next(windows, None)
+            windows = next(cuts, None)
             times.record("queue", start - asked)
             times.record("features", time.perf_counter() - start)
-            return window
+            return windows
 
-        return await asyncio.get_running_loop().run_in_executor(self._readers, read)
+        loop = asyncio.get_running_loop()
+        while (windows := await loop.run_in_executor(self._readers, read, time.perf_counter())) is not None:
+            for window in windows:
+                yield window
 
     async def _transcribe_window(
         self, window: Window, options: Options, first: asyncio.Task[Transcript] | None
@@ -113,14 +116,13 @@ class Pipeline:
 
         # A translation's words come in another order, and with detection off a pause counts as speech.
         loose = options.task == "translate" or not options.chunking.threshold
-        tried: list[tuple[float, float]] = []
-        while len(tried) < self._extra_passes:
-            gaps = seams.gaps(part.segments, window, _MISSED_SPEECH * (3 if loose else 1))
-            if not (gap := next((gap for gap in gaps if gap not in tried), None)):
-                break
+        least, timed = _MISSED_SPEECH * (3 if loose else 1), replace(options, segment_times=True)
+        tried: list[seams.Span] = []
+        while len(tried) < self._extra_passes and (gap := seams.span_to_retry(part.segments, window, least, tried)):
             tried.append(gap)
-            rest, timed = window.between(gap[0] - _RUN_UP, gap[1] + _RUN_UP), replace(options, segment_times=True)
-            found = await self._decode(rest, timed, part.languages[0], True, part.times)
+            # A change of language is one reason for a gap, and a few seconds are enough to tell.
+            likely = next(iter(part.languages), language) if window.seconds_of_speech(*gap) < 3 else None
+            found = await self._decode(seams.around(window, gap), timed, likely, True, part.times)
             part.segments = seams.filled(part.segments, gap, found)
         return part
 

@@ -5,8 +5,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 from math import inf
 
-from engines.audio.windows import FRAME_SECONDS, Window
+from engines.audio.window import FRAME_SECONDS, Window
 from engines.transcript import Segment, Word, words_of
+
+Span = tuple[float, float]
 
 _MARGIN = 0.1
 """Seconds by which speech detection can miss the edge of a word."""
@@ -14,6 +16,7 @@ _DRIFT = 0.6
 """Seconds by which two windows' times for one word can differ."""
 _MATCHED_WORDS = 4
 _LONGEST_WORD = 1.5
+_RUN_UP = 0.4
 
 
 def place(segments: Sequence[Segment], window: Window) -> list[Segment]:
@@ -58,7 +61,8 @@ def after(segments: Sequence[Segment], earlier: Sequence[Segment]) -> list[Segme
     seams = [index + 1 for index, word in enumerate(words) if abs(word.start - last.start) < _DRIFT]
     if seams and fit(best := max(seams, key=fit))[0]:
         return _sliced(segments, best, len(words))
-    return _sliced(segments, sum((word.start + word.end) / 2 < last.end for word in words), len(words))
+    repeated = sum(word.start < last.middle and word.middle < last.end for word in words)
+    return _sliced(segments, repeated, len(words))
 
 
 def in_order(segments: Sequence[Segment], earlier: Sequence[Segment]) -> list[Segment]:
@@ -68,18 +72,33 @@ def in_order(segments: Sequence[Segment], earlier: Sequence[Segment]) -> list[Se
     return _within(segments, max(earlier[-1].end, earlier[-1].words[-1].end), inf)
 
 
-def gaps(segments: Sequence[Segment], window: Window, least: float) -> list[tuple[float, float]]:
+def gaps(segments: Sequence[Segment], window: Window, least: float) -> list[Span]:
     """The spans that hold `least` seconds of speech and no words, or one word that is stretched over them."""
-
-    def speech(start: float, end: float) -> float:
-        return len(window.speech_between(start, end)) * FRAME_SECONDS
-
+    speech = window.seconds_of_speech
     heard = [word for word in words_of(segments) if speech(word.start, word.end) < least + _LONGEST_WORD]
     starts, ends = [window.start, *(word.end for word in heard)], [*(word.start for word in heard), window.owned_until]
-    return [span for span in zip(starts, ends, strict=True) if heard and speech(*span) >= least]
+    return [span for span in zip(starts, ends, strict=True) if speech(*span) >= least]
 
 
-def filled(segments: Sequence[Segment], gap: tuple[float, float], found: Sequence[Segment]) -> list[Segment]:
+def span_to_retry(segments: Sequence[Segment], window: Window, least: float, tried: Sequence[Span]) -> Span | None:
+    """The first gap that has not been tried, or else a half of a long one that stayed empty."""
+    spans = gaps(segments, window, least)
+    for start, end in list(spans):
+        if window.seconds_of_speech(start, end) > 3 * least:
+            middle = window.pause_near((start + end) / 2, (end - start) / 3) or (start + end) / 2
+            spans += [(start, middle), (middle, end)] if start < middle < end else []
+    return next((span for span in spans if span not in tried), None)
+
+
+def around(window: Window, gap: Span) -> Window:
+    """The audio for another pass: from pause to pause if it can be, since a model that starts
+    on the end of a sentence tends to stop there. Otherwise with enough on each side for whole words.
+    """
+    start, end = (window.pause_near(time, _MARGIN * 3) for time in gap)
+    return window.between(gap[0] - _RUN_UP if start is None else start, gap[1] + _RUN_UP if end is None else end)
+
+
+def filled(segments: Sequence[Segment], gap: Span, found: Sequence[Segment]) -> list[Segment]:
     """With the words that another pass found in a gap."""
     start, end = gap
     words = words_of(segments)

@@ -68,6 +68,11 @@ class Settings(Section):
         """Windows that one replica may have downstream: a full decoder, and batches to refill it."""
         return self.decoder.batch_size + 4 * self.encoder.batch_size
 
+    @property
+    def least_gpus(self) -> float:
+        stages = (self.ingress, self.features, self.encoder, self.decoder)
+        return round(sum(stage.gpu * stage.min_replicas for stage in stages), 4) if self.device == "cuda" else 0
+
     @classmethod
     def resolve(cls, given: Mapping[str, Any], *, has_gpu: bool, cpus: int) -> Self:
         """Validate `given`, which may use dotted keys, over the defaults for this machine."""

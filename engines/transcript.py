@@ -36,6 +36,10 @@ class Word:
         return text_of(self.tokens)
 
     @property
+    def middle(self) -> float:
+        return (self.start + self.end) / 2
+
+    @property
     def probability(self) -> float:
         return fmean(exp(token.logprob) for token in self.tokens)
 

@@ -64,7 +64,7 @@ async def _embedded(model: str | None, config: Path | None) -> AsyncIterator[Ask
     from deployments.api.forms import Fields
     from deployments.api.responses import render
     from deployments.config import read_settings
-    from engines.audio.decode import Upload
+    from engines.audio.container import Upload
     from engines.embedded import Embedded, local_settings
 
     async def ask(recording: Recording, fields: Mapping[str, Any], task: Task) -> str:

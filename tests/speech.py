@@ -10,7 +10,7 @@ import numpy as np
 
 from benchmarks.workload import read
 from engines.audio import RATE
-from engines.audio.decode import Upload
+from engines.audio.container import Upload
 from engines.options import Options
 from rayscribe import corpora
 from rayscribe.scoring import Pair, Score

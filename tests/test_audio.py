@@ -1,8 +1,10 @@
 """Files as people record, export and mangle them."""
 
+import io
 import socket
 import struct
 
+import av
 import numpy as np
 import pytest
 from speech import AUDIO, encode, reading, silence, upload
@@ -42,8 +44,28 @@ def test_formats_are_known_by_content(container, codec, rate):
     assert_same_sound(samples(encode(CLIP, container, codec, rate), "misnamed.flac"))
 
 
-def test_a_headerless_call_recording_is_known_by_its_extension():
-    assert_same_sound(samples(encode(CLIP, "g722", "g722"), "call.g722"))
+@pytest.mark.parametrize(
+    ("name", "format"),
+    [
+        ("call.g722", ("g722", "g722")),
+        ("call.ulaw", ("mulaw", "pcm_mulaw", 8000)),
+        ("CALL.AL", ("alaw", "pcm_alaw", 8000)),
+    ],
+)
+def test_a_headerless_call_recording_is_known_by_its_extension(name, format):
+    assert_same_sound(samples(encode(CLIP, *format), name))
+
+
+def test_a_speaker_on_each_track_is_heard_and_a_dub_is_not():
+    file, sides = io.BytesIO(), [np.r_[AUDIO[1], 0 * AUDIO[4]], np.r_[0 * AUDIO[1], AUDIO[4]]]
+    with av.open(file, "w", "matroska") as output:
+        tracks = [output.add_stream("pcm_f32le", RATE, layout="mono") for _ in range(3)]
+        tracks[2].metadata["language"] = "fra"
+        for track, sound in zip(tracks, [*sides, CLIP], strict=True):
+            frame = av.AudioFrame.from_ndarray(sound[None], "flt", "mono")
+            frame.rate = RATE
+            output.mux(track.encode(frame))
+    np.testing.assert_allclose(samples(file.getvalue()), sum(sides), atol=1e-4)
 
 
 @pytest.mark.parametrize(("container", "codec"), [("webm", "libopus"), ("wav", "pcm_s16le"), ("flac", "flac")])
@@ -88,7 +110,8 @@ def test_wav_with_tags_after_the_samples_in_an_old_encoding():
 def test_files_joined_end_to_end():
     bare = {"id3v2_version": "0", "write_xing": "0"}
     data = encode(CLIP, "mp3", "mp3", 44100, options=bare) + encode([CLIP, CLIP], "mp3", "mp3", 22050, options=bare)
-    assert len(samples(data)) == pytest.approx(2 * len(CLIP), abs=0.3 * RATE)
+    for joined in (data, encode(CLIP) * 2):
+        assert len(samples(joined)) == pytest.approx(2 * len(CLIP), abs=0.3 * RATE)
 
 
 def test_damage_in_the_middle_keeps_later_times():

@@ -37,8 +37,9 @@ def test_no_speech_gives_no_text(base, sound):
     assert (transcript.segments, transcript.duration) == ([], len(sound) / RATE)
 
 
-def test_quiet_speech(base):
-    assert wer(TEXTS[0], transcribe(base, encode(AUDIO[0] / 1000, "wav", "pcm_f32le")).text) < 10
+@pytest.mark.parametrize("offset", [0, 0.1])
+def test_quiet_speech(base, offset):
+    assert wer(TEXTS[0], transcribe(base, encode(AUDIO[0] / 1000 + offset, "wav", "pcm_f32le")).text) < 10
 
 
 def test_a_quiet_speaker_between_loud_ones(base):
@@ -48,9 +49,9 @@ def test_a_quiet_speaker_between_loud_ones(base):
 
 @pytest.mark.parametrize("around", [0, 20])
 def test_one_word(base, around):
-    word = next(word for word in transcribe(base, AUDIO[0]).words if word.text == " power")
-    spoken = AUDIO[0][round(word.start * RATE) : round(word.end * RATE)]
-    assert "power" in transcribe(base, np.concatenate([silence(around), spoken, silence(around)])).text.lower()
+    word = next(word for word in transcribe(base, AUDIO[4]).words if word.text == " himself.")
+    spoken = AUDIO[4][round(word.start * RATE) :]
+    assert "self" in transcribe(base, np.concatenate([silence(around), spoken, silence(around)])).text.lower()
 
 
 def test_language_is_detected_on_speech_and_times_are_the_recordings(base):
@@ -134,6 +135,20 @@ def test_leaving_drops_the_windows_that_are_queued(base):
     asyncio.run(leave())
     assert len(calls) == base.settings.limits.windows_per_request
     assert all(call.cancelled() for call in calls)
+
+
+def test_long_files_without_speech_hold_up_nobody(base):
+    async def stages(samples, job):
+        return Decoded([])
+
+    async def race():
+        pipeline = watched(base, stages)
+        silent = asyncio.create_task(pipeline.transcribe(upload(silence(1200)), Options()))
+        await asyncio.sleep(0)
+        await pipeline.transcribe(upload(AUDIO[1]), Options())
+        return silent.cancel()
+
+    assert asyncio.run(race()), "the short file waited for the long one"
 
 
 def test_reading_long_files_again_and_again_takes_no_more_memory(base):

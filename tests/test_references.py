@@ -167,7 +167,7 @@ def test_segments_and_beams_equal_the_original(base, original, beam_size):
 
 
 def test_a_prompt_equals_the_original(base, original):
-    prompt = "Mister Jon Dashwud, of Norland Park, considers. " * 30
+    prompt = " ".join(f"Mr. Jon Dashwud owned {number} farms." for number in range(40))
     options = whisper.DecodingOptions(language="en", fp16=False, without_timestamps=True, prompt=prompt.strip())
     assert ids(decode(base, AUDIO[0], prompt=prompt)) == whisper.decode(original, mel(AUDIO[0]), options).tokens
 

@@ -8,8 +8,9 @@ from hypothesis import strategies as st
 
 from engines import seams
 from engines.audio import RATE
+from engines.audio.cutter import SHORTEST_PAUSE, Cutter
 from engines.audio.speech import FRAME
-from engines.audio.windows import SHORTEST_PAUSE, Cutter, Window
+from engines.audio.window import Window
 from engines.options import Chunking
 from engines.transcript import Segment, Token, Word, words_of
 
@@ -27,7 +28,7 @@ def cut(speech, chunking, block=256, short_by=0):
         (samples[at * FRAME : (at + block) * FRAME], speech[at : at + block]) for at in range(0, len(speech), block)
     ]
     cutter = Cutter(MOST, chunking)
-    windows = list(cutter(blocks))
+    windows = [window for windows in cutter(blocks) for window in windows]
     assert cutter.seconds_read == len(samples) / RATE
     return windows
 
@@ -41,7 +42,7 @@ def test_windows_fit_keep_their_times_and_hold_all_speech(runs, tail, chunking, 
         assert 0 < len(window.samples) <= MOST
         assert window.samples[0] == window.offset
         first = window.offset // FRAME
-        assert ((window.speech > 0) == speech[first : first + len(window.speech)]).all()
+        assert (window.speech == speech[first : first + len(window.speech)]).all()
         covered[first : first + len(window.speech)] = True
     assert covered[speech > 0].all()
     for window, following in pairwise(windows):
@@ -108,6 +109,6 @@ def test_skipped_speech_is_found_and_filled_in(seed, first, skipped):
 
     assert seams.gaps(whole, window, 1.2) == []
     (gap,) = seams.gaps(segments, window, 1.2)
-    rest = window.between(gap[0] - 0.5, gap[1] + 0.5)
+    rest = seams.around(window, gap)
     filled = seams.filled(segments, gap, seams.place(heard(words, rest.start, rest.end, random), rest))
     assert [token.id for segment in filled for token in segment.tokens] == list(range(40))

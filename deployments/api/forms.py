@@ -62,6 +62,8 @@ class Fields(BaseModel):
                 fields[name][inner] = value
             elif fields.setdefault(name, value) != value:
                 raise InputError(f"{name} was given more than once.", name)
+        if fields.get("chunking_strategy") == "server_vad":
+            fields["chunking_strategy"] = {"type": "server_vad"}
         with suppress(KeyError, TypeError, ValueError):
             fields["chunking_strategy"] = json.loads(fields["chunking_strategy"])
         return cls.checked(fields)
@@ -91,7 +93,9 @@ class Fields(BaseModel):
 
     def options(self, task: Task) -> Options:
         param = "language" if self.language else "languages"
-        typed = [name for name in (self.language, *self.languages) if name.strip().lower() not in ("", "auto")]
+        typed = [name for name in (self.language, *self.languages) if name.strip()]
+        if "auto" in (name.strip().lower() for name in typed):
+            typed = []
         chunking, vad = _DEFAULT, self.chunking_strategy
         if isinstance(vad, ServerVad):
             chunking = Chunking(vad.threshold, vad.prefix_padding_ms / 1000, vad.silence_duration_ms / 1000)

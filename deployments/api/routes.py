@@ -13,7 +13,7 @@ from starlette.exceptions import HTTPException
 from deployments.api import bodies, responses
 from deployments.api.forms import AudioForm
 from deployments.api.uploads import received
-from engines.audio.decode import Upload
+from engines.audio.container import Upload
 from engines.errors import InputError, UnknownModelError
 from engines.options import Options, Task
 from engines.settings import Settings

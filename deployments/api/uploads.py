@@ -10,8 +10,8 @@ from starlette.datastructures import UploadFile
 from starlette.types import Message
 
 from deployments.api.forms import AudioForm
-from engines.audio.decode import Upload
-from engines.errors import TooLargeError
+from engines.audio.container import Upload
+from engines.errors import InputError, TooLargeError
 
 _MAPPED_BYTES = 1 << 20
 
@@ -33,6 +33,9 @@ async def received(request: Request, most_mb: float) -> AsyncIterator[tuple[Audi
         check(size)
         return message
 
+    for key in request.query_params:
+        if (name := key.partition("[")[0]) in AudioForm.model_fields:
+            raise InputError(f"{name} goes in the multipart form, not in the URL.", name)
     check(int(request.headers.get("content-length", 0)))
     async with Request(request.scope, counted).form() as fields:
         form = AudioForm.parse(fields)

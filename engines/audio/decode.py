@@ -1,130 +1,74 @@
 """Decodes any audio or video file, as a stream, to mono samples."""
 
-import io
-import re
-import struct
 from collections.abc import Iterator
-from dataclasses import dataclass
-from itertools import groupby
-from typing import Any, NoReturn
+from contextlib import ExitStack
+from itertools import groupby, zip_longest
+from typing import NoReturn
 
 import av
 import numpy as np
 from av.container import InputContainer
 from av.format import Flags
 
-from engines.audio import RATE
+from engines.audio import RATE, in_blocks_of
+from engines.audio.container import Upload, open_container, speech_tracks
 from engines.errors import InputError, TooLargeError
 
-_ANY_TAGS: dict[str, Any] = {"metadata_errors": "ignore"} if int(av.__version__.split(".")[0]) < 19 else {}
-"""Before version 19, PyAV refuses a file whose tags are not UTF-8."""
 _BLOCK_SECONDS = 16
 _SHORTEST_GAP = 0.2
 """Seconds. A smaller jump in a file's timestamps is jitter."""
 
 
-@dataclass(frozen=True)
-class Upload:
-    data: np.ndarray
-    """The file's bytes. An array crosses between processes with no copy."""
-    name: str = ""
-
-
-class _Reader:
-    def __init__(self, upload: Upload) -> None:
-        self._data, self._at = upload.data, 0
-        # FFmpeg goes by content, and by extension only for formats with no header, such as .ulaw.
-        extension = re.search(r"\.[A-Za-z0-9]{1,8}$", upload.name)
-        self.name = f"upload{extension[0] if extension else ''}"
-
-    def read(self, size: int = -1) -> bytes:
-        chunk = self._data[self._at :][: None if size < 0 else size].tobytes()
-        self._at += len(chunk)
-        return chunk
-
-    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        self._at = max(0, (0, self._at, len(self._data))[whence] + offset)
-        return self._at
-
-    def tell(self) -> int:
-        return self._at
-
-
 def decode(upload: Upload, max_seconds: float = np.inf) -> Iterator[np.ndarray]:
     """Blocks of float32 samples at RATE."""
-    if not len(upload.data):
-        raise InputError("The file is empty.", "file")
     count = 0
     try:
-        with _open(upload) as container:
+        with ExitStack() as opened:
+            container = opened.enter_context(open_container(upload))
+            main, *others = speech_tracks(container)
             stated = (container.duration or np.inf) / av.time_base
             # Headers lie, so only the packets are believed. Counting them is far quicker than decoding.
-            if stated > max_seconds and _packets_outlast(upload, max_seconds):
+            if stated > max_seconds and _packets_outlast(upload, main.index, max_seconds):
                 _refuse_length(max_seconds)
-            for block in _blocks(_frames(container)):
+            # Each track has a reader of its own, so that none is buffered however they are interleaved.
+            tracks = [_frames(container, main.index)]
+            tracks += [_frames(opened.enter_context(open_container(upload)), track.index) for track in others]
+            for block in _mixed(list(map(_blocks, tracks))):
                 if (count := count + len(block)) > max_seconds * RATE:
                     _refuse_length(max_seconds)
                 yield block
     except av.FFmpegError as error:
         where = f" past {count / RATE:.0f} s" if count else ""
-        raise InputError(
-            f"The file could not be read as audio or video{where}: {error.strerror}. "
-            "It may be of another kind, damaged, or a recording that was never finished.",
-            "file",
-        ) from None
+        cause = f"{error.strerror}. It may be of another kind, damaged, or a recording that was never finished"
+        if isinstance(error, av.error.PatchWelcomeError):
+            cause = "FFmpeg cannot decode its layout, such as Ogg streams of different formats joined together"
+        raise InputError(f"The file could not be read as audio or video{where}: {cause}.", "file") from None
 
 
 def _refuse_length(max_seconds: float) -> NoReturn:
     raise TooLargeError(f"The audio is over the limit of {max_seconds / 3600:g} hours (limits.audio_hours).", "file")
 
 
-def _open(upload: Upload) -> InputContainer:
-    # With no protocol allowed, a playlist can name neither another file nor a URL.
-    options = {"protocol_whitelist": "none"}
-    if _wav_understates_length(upload.data):
-        options["ignore_length"] = "1"
-    container = av.open(_Reader(upload), "r", container_options=options, **_ANY_TAGS)
-    if not container.streams.audio:
-        container.close()
-        raise InputError("The file has no audio track.", "file")
-    return container
-
-
-def _wav_understates_length(data: np.ndarray) -> bool:
-    """Whether samples, not another chunk, follow the stated end. Recorders that are cut off leave that."""
-    if data[:4].tobytes() != b"RIFF":
-        return False
-    at, past_samples = 12, False
-    while at + 8 <= len(data):
-        name, size = struct.unpack_from("<4sI", data.data, at)
-        if past_samples:
-            is_chunk = re.fullmatch(rb"[\w ]{4}", name) and at + size <= len(data)
-            return not (is_chunk or name.startswith((b"ID3", b"TAG")))
-        if not size and name != b"data":
-            break
-        at, past_samples = at + 8 + size + size % 2, name == b"data"
-    return False
-
-
-def _track(container: InputContainer) -> av.AudioStream:
-    track = container.streams.best("audio")
-    if not isinstance(track, av.AudioStream) or track.codec_context is None:
-        raise InputError("The file's audio track is in a codec that FFmpeg cannot decode.", "file")
-    return track
-
-
-def _packets_outlast(upload: Upload, seconds: float) -> bool:
-    with _open(upload) as container:
-        track = _track(container)
-        ticks = seconds / float(track.time_base or 1)
+def _packets_outlast(upload: Upload, track: int, seconds: float) -> bool:
+    with open_container(upload) as container:
+        ticks = seconds / float(container.streams[track].time_base or 1)
         return any((ticks := ticks - (packet.duration or 0)) < 0 for packet in container.demux(track))
 
 
-def _frames(container: InputContainer) -> Iterator[av.AudioFrame | float]:
+def _mixed(tracks: list[Iterator[np.ndarray]]) -> Iterator[np.ndarray]:
+    if len(tracks) == 1:
+        yield from tracks[0]
+        return
+    for blocks in zip_longest(*(in_blocks_of(_BLOCK_SECONDS * RATE, track) for track in tracks)):
+        longest, *rest = sorted((block for block in blocks if block is not None), key=len, reverse=True)
+        yield sum((np.pad(block, (0, len(longest) - len(block))) for block in rest), longest)
+
+
+def _frames(container: InputContainer, track: int) -> Iterator[av.AudioFrame | float]:
     """Decoded frames, and the seconds of silence that keep them at the times a player would show."""
-    track = _track(container)
     clock = (container.start_time or 0) / av.time_base
-    may_restart = Flags.ts_discont in Flags(container.format.flags)
+    # In a broadcast stream the clock may restart, so there a jump is a gap only at the start or after damage.
+    clock_restarts = Flags.ts_discont in Flags(container.format.flags)
     damage, started = None, False
     for packet in container.demux(track):
         try:
@@ -134,12 +78,12 @@ def _frames(container: InputContainer) -> Iterator[av.AudioFrame | float]:
             continue
         for frame in frames:
             assert isinstance(frame, av.AudioFrame)
-            gap = 0.0 if frame.time is None else frame.time - clock
-            if gap > _SHORTEST_GAP and not (started and may_restart and not damage):
-                yield gap
-                clock += gap
-            elif may_restart:
-                clock += gap if abs(gap) > _SHORTEST_GAP else 0
+            jump = 0.0 if frame.time is None else frame.time - clock
+            is_restart = clock_restarts and started and not damage
+            if jump > _SHORTEST_GAP and not is_restart:
+                yield jump
+            if jump > _SHORTEST_GAP or is_restart:
+                clock += jump
             clock += frame.samples / frame.sample_rate
             damage, started = None, True
             yield frame
@@ -150,8 +94,8 @@ def _frames(container: InputContainer) -> Iterator[av.AudioFrame | float]:
 def _blocks(frames: Iterator[av.AudioFrame | float]) -> Iterator[np.ndarray]:
     """Resample each run of frames of one format. Files that were joined can change format midway."""
 
-    def format_of(frame: av.AudioFrame | float) -> tuple[str, int, int] | None:
-        return None if isinstance(frame, float) else (frame.format.name, len(frame.layout.channels), frame.rate)
+    def format_of(frame: av.AudioFrame | float) -> tuple[str, str, int] | None:
+        return None if isinstance(frame, float) else (frame.format.name, frame.layout.name, frame.rate)
 
     for _, run in groupby(frames, format_of):
         fifo, resampler = av.AudioFifo(), av.AudioResampler("flt", rate=RATE)
@@ -175,9 +119,16 @@ def _mono(frame: av.AudioFrame) -> np.ndarray:
     if not np.isfinite(channels).all():
         channels = np.nan_to_num(channels, posinf=0, neginf=0)
     if channels.shape[1] == 1:
-        return channels[:, 0]
+        return _centred(channels[:, 0])
+    channels = np.stack([_centred(channel) for channel in channels.T], 1)
     products = np.einsum("ti,tj->ij", channels, channels, optimize=True) + 1e-20
     levels = np.sqrt(products.diagonal())
     loudest = levels.argmax()
     signs = np.where(products[loudest] < -0.3 * levels * levels[loudest], -1, 1)
     return channels @ (signs * levels[loudest] / levels.sum()).astype(np.float32)
+
+
+def _centred(samples: np.ndarray) -> np.ndarray:
+    """Without a constant offset that is large enough to hide the sound's level."""
+    offset = samples.mean()
+    return samples - offset if offset**2 > samples.var() else samples

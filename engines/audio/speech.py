@@ -7,8 +7,12 @@ import numpy as np
 import onnxruntime
 from numpy.lib.stride_tricks import sliding_window_view
 
+from engines.audio import in_blocks_of
+
 FRAME = 512
 """Samples for each probability."""
+_BLOCK = 256 * FRAME
+"""Blocks are of one size, so that results do not depend on the file's format."""
 _CONTEXT = 64
 _QUIET_PEAK = 0.1
 _MOST_GAIN = 1000
@@ -34,7 +38,7 @@ class SpeechDetector:
         """The same samples, in blocks, each with the speech probability of its frames."""
         hidden = cell = fresh = np.zeros((1, 1, 128), np.float32)
         context = np.zeros(_CONTEXT, np.float32)
-        for samples in _whole_frames(blocks):
+        for samples in in_blocks_of(_BLOCK, blocks):
             padded = np.concatenate([context, samples, np.zeros(-len(samples) % FRAME, np.float32)])
             frames, context = sliding_window_view(padded, _CONTEXT + FRAME)[::FRAME], padded[-_CONTEXT:]
             # The level is set locally, so that a quiet speaker is heard beside a loud one.
@@ -51,17 +55,4 @@ class SpeechDetector:
 
 def all_speech(blocks: Iterable[np.ndarray]) -> Iterator[tuple[np.ndarray, np.ndarray]]:
     """What SpeechDetector comes to at a threshold of 0, without running it."""
-    return ((samples, np.ones(-(-len(samples) // FRAME))) for samples in _whole_frames(blocks))
-
-
-def _whole_frames(blocks: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
-    """Blocks of a fixed size, but for the last, so that results do not depend on the file's format."""
-    size = 256 * FRAME
-    rest = np.zeros(0, np.float32)
-    for block in blocks:
-        rest = np.concatenate([rest, block])
-        while len(rest) >= size:
-            yield rest[:size]
-            rest = rest[size:]
-    if len(rest):
-        yield rest
+    return ((samples, np.ones(-(-len(samples) // FRAME))) for samples in in_blocks_of(_BLOCK, blocks))

@@ -20,6 +20,7 @@ RETRY_TEMPERATURES = (0.2, 0.4, 0.6, 0.8, 1.0)
 UNSURE_LOGPROB = -1.0
 NO_SPEECH_PROB = 0.6
 REPETITIVE_RATIO = 2.4
+LOOPING_RATIO = 12
 FASTEST_CHARACTERS_A_SECOND = 30
 SHORTEST_PHRASE = 0.3
 LIKELY_LANGUAGE_BONUS = 4.0
@@ -60,7 +61,8 @@ class WhisperDecoder:
     async def __call__(self, states: Tensor, job: Job) -> Decoded:
         asked = job.options.temperature
         attempts, times = [], StageTimes()
-        for temperature in (asked, *(retry for retry in RETRY_TEMPERATURES if retry > asked)):
+        retries = [retry for retry in RETRY_TEMPERATURES if retry > asked]
+        for temperature in (asked, *(retries[1:2] if job.doubtful else retries)):
             search = self._search(states, job, temperature)
             hypothesis = await self._loop(search)
             times.record("decoder", hypothesis.seconds, hypothesis.batch)
@@ -117,8 +119,9 @@ class WhisperDecoder:
         ratio = len(text.encode()) / len(zlib.compress(text.encode()))
         avg_logprob = fmean(hypothesis.logprobs)
         out_of_room = hypothesis.tokens[-1] != tokenizer.end
-        # People do repeat themselves. A loop also fails to end, or says more than fits in the time.
-        looping = ratio > REPETITIVE_RATIO and (out_of_room or len(text) > FASTEST_CHARACTERS_A_SECOND * job.seconds)
+        # People do repeat themselves. A loop also fails to end, says more than fits, or does nothing else.
+        too_fast = len(text) > FASTEST_CHARACTERS_A_SECOND * job.seconds
+        looping = ratio > (REPETITIVE_RATIO if out_of_room or too_fast else LOOPING_RATIO)
         silent = hypothesis.no_speech_prob > NO_SPEECH_PROB and (job.doubtful or avg_logprob < UNSURE_LOGPROB)
 
         if (looping or out_of_room) and not self._benchmark_tokens:
