@@ -3,13 +3,22 @@ TORCH ?= torch==2.13.0
 CONFIG ?= serve_config.yaml
 BIN := .venv/bin
 
-.PHONY: serve test lint bench
+.PHONY: serve test test-gpu lint bench
 
 serve: .venv/.runtime
 	$(BIN)/python -m deployments.launch $(CONFIG)
 
 test: .venv/.dev
 	$(BIN)/pytest $(ARGS)
+
+# In the environment where TensorRT or TensorRT-LLM is installed: PYTHON is its interpreter.
+test-gpu:
+	$(PYTHON) -m pip install --editable '.[bench,onnx,parallel]' hypothesis pytest
+	$(PYTHON) -c 'import tensorrt, torch; assert torch.cuda.is_available(), "torch sees no GPU"'
+	$(PYTHON) -m pytest -rs tests/test_kernels.py tests/test_handoff.py tests/test_decoder.py tests/test_nvidia.py
+	$(PYTHON) -m benchmarks
+	$(PYTHON) -m benchmarks --only served --setting encoder_backend=tensorrt
+	$(PYTHON) -m benchmarks --only served --setting decoder_backend=tensorrt_llm --setting decoder.batch_size=64
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

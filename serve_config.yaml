@@ -17,9 +17,10 @@ applications:
       model: auto             # openai/whisper-base / openai/whisper-large-v3-turbo. A hub name or a folder.
       device: auto            # cpu / cuda
       precision: auto         # fp32 / fp16
-      encoder_backend: torch
-      decoder_backend: torch
-      tensor_parallel: 1
+      encoder_backend: torch  # or tensorrt
+      decoder_backend: torch  # or tensorrt_llm
+      tensor_parallel: 1      # GPUs that each decoder replica is split over
+      engine_cache: ~/.cache/rayscribe
 
       ingress:
         gpu: 0

@@ -8,9 +8,8 @@ import av
 import numpy as np
 import torch
 
+from engines import clip
 from engines.audio import RATE
-from engines.audio.container import Upload
-from engines.audio.decode import decode
 from engines.hub import fetch
 from rayscribe import corpora
 
@@ -24,8 +23,7 @@ _TEMPLATE = "openai/whisper-large-v3-turbo"
 
 
 def read(recording: Path | bytes) -> np.ndarray:
-    data = recording if isinstance(recording, bytes) else recording.read_bytes()
-    return np.concatenate(list(decode(Upload(np.frombuffer(data, np.uint8)))))
+    return clip.samples(recording if isinstance(recording, bytes) else recording.read_bytes())
 
 
 def speech_windows(source: str, count: int) -> list[np.ndarray]:

@@ -35,7 +35,7 @@ def build(args: dict[str, Any]) -> Application:
     else:
         has_gpu, cpus = torch.cuda.is_available(), os.cpu_count() or 1
     settings = Settings.resolve(args, has_gpu=has_gpu, cpus=cpus)
-    open_family(settings)  # A wrong model name fails here, and the download happens once.
+    open_family(settings)  # A wrong model or a missing backend fails here, and the download happens once.
 
     def bind(kind: type, scaling: Scaling, max_ongoing: int, *downstream: Application) -> Application:
         # Ray would give every replica one thread, which is too few where a network runs on the CPU.
@@ -46,9 +46,10 @@ def build(args: dict[str, Any]) -> Application:
             autoscaling_config=scaling.model_dump(include={"min_replicas", "max_replicas", "target_ongoing_requests"}),
             ray_actor_options={
                 "num_cpus": 0.1,
-                "num_gpus": scaling.gpu if settings.device == "cuda" else 0,
+                "num_gpus": settings.gpus_of(scaling),
                 "runtime_env": {"env_vars": _REPLICA_ENVIRONMENT | {"OMP_NUM_THREADS": str(threads)}},
             },
+            health_check_period_s=2,
             logging_config={"enable_access_log": False},
         )(kind).bind(settings, *downstream)
 

@@ -24,6 +24,12 @@ def read_config(path: Path) -> dict[str, Any]:
     return config
 
 
+def chosen_settings(config: Path | None, **overrides: Any) -> Settings:
+    """A command's settings: the config file's or the defaults, under the options that were given."""
+    given = {key: value for key, value in overrides.items() if value is not None}
+    return read_settings(config, given) if config else local_settings(given)
+
+
 def read_settings(path: Path, overrides: Mapping[str, Any] | None = None) -> Settings:
     """The settings of the file's Rayscribe application, as they come out on this machine."""
     for application in read_config(path).get("applications") or []:

@@ -19,3 +19,7 @@ class Decoder:
 
     async def check_health(self) -> None:
         self._decoder.check_health()
+
+    def __del__(self) -> None:
+        if hasattr(self, "_decoder"):
+            self._decoder.close()

@@ -1,5 +1,6 @@
 """What Features and Encoder have in common: compute in batches, then call the next deployment."""
 
+import asyncio
 from collections.abc import Awaitable, Callable
 from typing import Any, Generic
 
@@ -18,6 +19,8 @@ class Relay(Generic[Item]):
         self._stage = stage
         self._outbox = Outbox(stage.example, slots)
         self._following = following
+        self._idle = asyncio.Event()
+        self._idle.set()
         batched: Any = self._batched
         batched.set_max_batch_size(batching.batch_size)
         batched.set_batch_wait_timeout_s(batching.batch_wait_ms / 1000)
@@ -25,9 +28,15 @@ class Relay(Generic[Item]):
 
     @serve.batch
     async def _batched(self, items: list[Item]) -> list[Output | Exception]:
-        return await self._stage(items)
+        self._idle.clear()
+        try:
+            return await self._stage(items)
+        finally:
+            self._idle.set()
 
     async def __call__(self, item: Item, job: Job) -> Decoded:
+        # Before Ray 2.61, serve.batch closes a batch while the last one runs, which makes batches of one.
+        await self._idle.wait()
         output = unwrap(await self._compute(item))
         decoded: Decoded = await self._outbox.send(output.tensor, lambda parcel: self._following.remote(parcel, job))
         decoded.times.add(output.times)

@@ -9,7 +9,7 @@ import warnings
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from functools import cache, lru_cache
-from typing import TypeVar
+from typing import Self, TypeVar
 
 import numpy as np
 import torch
@@ -34,6 +34,14 @@ class Copy:
     """Raw bytes, since numpy has no bfloat16."""
     dtype: torch.dtype
 
+    @classmethod
+    def of(cls, tensor: Tensor) -> Self:
+        return cls(tensor.cpu().contiguous().view(torch.uint8).numpy(), tensor.dtype)
+
+    def tensor(self) -> Tensor:
+        with warnings.catch_warnings(action="ignore"):  # Read-only memory, which is only read.
+            return torch.from_numpy(self.data).view(self.dtype)
+
 
 Parcel = Ticket | Copy
 
@@ -52,8 +60,7 @@ def _open_pool(shared: bytes) -> Tensor:
 def receive(parcel: Parcel, device: torch.device) -> Tensor | None:
     """The tensor, valid until the sender has its reply. None if it lies on another GPU."""
     if isinstance(parcel, Copy):
-        with warnings.catch_warnings(action="ignore"):  # Read-only memory, which is only read.
-            return torch.from_numpy(parcel.data).view(parcel.dtype)
+        return parcel.tensor()
     if device.type == "cuda" and parcel.gpu == _gpu_id():
         return _open_pool(parcel.pool)[parcel.slot]
     return None
@@ -78,10 +85,6 @@ class Outbox:
                 reply = await call(Ticket(_gpu_id(), self._shared, slot))
             finally:
                 self._free.append(slot)
-        reply = reply or await call(await asyncio.to_thread(_copy, tensor))
+        reply = reply or await call(await asyncio.to_thread(Copy.of, tensor))
         assert reply is not None
         return reply
-
-
-def _copy(tensor: Tensor) -> Copy:
-    return Copy(tensor.cpu().contiguous().view(torch.uint8).numpy(), tensor.dtype)

@@ -116,7 +116,7 @@ class Pipeline:
 
         # A translation's words come in another order, and with detection off a pause counts as speech.
         loose = options.task == "translate" or not options.chunking.threshold
-        least, timed = _MISSED_SPEECH * (3 if loose else 1), replace(options, segment_times=True)
+        least, timed = _MISSED_SPEECH * (3 if loose else 1), replace(options, segment_times=True, beam_size=1)
         tried: list[seams.Span] = []
         while len(tried) < self._extra_passes and (gap := seams.span_to_retry(part.segments, window, least, tried)):
             tried.append(gap)

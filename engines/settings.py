@@ -1,6 +1,7 @@
 """The service's settings. Anything left out, or set to `auto`, is chosen for the machine."""
 
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
@@ -45,9 +46,10 @@ class Settings(Section):
     model: str
     device: Literal["cpu", "cuda"]
     precision: Literal["fp32", "fp16", "bf16"]
-    encoder_backend: Literal["torch"] = "torch"
-    decoder_backend: Literal["torch"] = "torch"
-    tensor_parallel: int = Field(1, ge=1, le=1)
+    encoder_backend: Literal["torch", "tensorrt"] = "torch"
+    decoder_backend: Literal["torch", "tensorrt_llm"] = "torch"
+    tensor_parallel: int = Field(1, ge=1)
+    engine_cache: Path = Path("~/.cache/rayscribe")
     ingress: Scaling
     features: Batching
     encoder: Batching
@@ -61,7 +63,21 @@ class Settings(Section):
         for name in ("encoder", "decoder"):
             if self.device == "cuda" and not getattr(self, name).gpu:
                 raise ValueError(f"{name}.gpu must be above 0 when device is cuda")
+            backend = getattr(self, f"{name}_backend")
+            if backend != "torch" and (self.device != "cuda" or self.precision != "fp16"):
+                raise ValueError(f"{name}_backend {backend} needs an NVIDIA GPU, device cuda and precision fp16")
         return self
+
+    @property
+    def uses_ranks(self) -> bool:
+        """TensorRT-LLM starts MPI even for one rank, so it too runs under mpiexec."""
+        return self.tensor_parallel > 1 or self.decoder_backend == "tensorrt_llm"
+
+    def gpus_of(self, stage: Scaling) -> float:
+        """What one replica reserves. Each rank of a split decoder has a GPU to itself."""
+        if self.device == "cpu":
+            return 0
+        return self.tensor_parallel if stage is self.decoder and self.tensor_parallel > 1 else stage.gpu
 
     @property
     def windows_in_flight(self) -> int:
@@ -71,7 +87,7 @@ class Settings(Section):
     @property
     def least_gpus(self) -> float:
         stages = (self.ingress, self.features, self.encoder, self.decoder)
-        return round(sum(stage.gpu * stage.min_replicas for stage in stages), 4) if self.device == "cuda" else 0
+        return round(sum(self.gpus_of(stage) * stage.min_replicas for stage in stages), 4)
 
     @classmethod
     def resolve(cls, given: Mapping[str, Any], *, has_gpu: bool, cpus: int) -> Self:

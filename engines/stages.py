@@ -13,7 +13,7 @@ from torch import Tensor
 
 from engines.device import DTYPES, Stream, open_device, wait_for
 from engines.family import Family
-from engines.ops.linear import pack_linears
+from engines.runtimes.encoders import serving_encoder
 from engines.settings import Settings
 from engines.timing import StageTimes
 
@@ -72,8 +72,7 @@ def feature_stage(family: Family, settings: Settings) -> BatchStage[np.ndarray]:
 
 def encoder_stage(family: Family, settings: Settings) -> BatchStage[Tensor]:
     device, dtype = open_device(settings.device), DTYPES[settings.precision]
-    encoder = family.encoder(device, dtype)
-    pack_linears(encoder, rows=1024)
+    encoder = serving_encoder(family, settings)
 
     def encode(features: Sequence[Tensor]) -> Tensor:
         return encoder(torch.stack([item.to(device, non_blocking=True) for item in features]))

@@ -1,8 +1,10 @@
 """The commands. Each imports what it needs when it runs, so that --help is quick."""
 
 import asyncio
+import logging
 import sys
-from collections.abc import Coroutine
+from collections.abc import Coroutine, Iterator
+from contextlib import contextmanager
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
@@ -17,6 +19,8 @@ app = typer.Typer(help="Speech to text.", no_args_is_help=True, add_completion=F
 
 Result = TypeVar("Result")
 Format = StrEnum("Format", ["text", "json", "verbose_json", "srt", "vtt"])
+Backend = StrEnum("Backend", ["torch", "onnx", "tensorrt"])
+Precision = StrEnum("Precision", ["fp32", "fp16", "bf16"])
 Metric = StrEnum("Metric", ["auto", "wer", "cer"])
 
 Url = Annotated[
@@ -96,9 +100,60 @@ def evaluate(
         raise typer.Exit(1)
 
 
+@app.command()
+def build(
+    config: Annotated[Path, Argument(help="A Serve config that names an NVIDIA backend.")], model: Model = None
+) -> None:
+    """Build the engines that a config needs into the cache, so that replicas start quickly."""
+    from deployments.config import chosen_settings
+    from engines.family import open_family
+    from engines.runtimes.encoders import tensorrt_engine
+
+    logging.basicConfig(format="%(message)s")
+    logging.getLogger("ray.serve").setLevel(logging.INFO)
+    with _errors_as_one_line():
+        settings = chosen_settings(config, model=model)
+        family = open_family(settings)
+        if settings.encoder_backend == settings.decoder_backend == "torch":
+            print("The torch backends need no engines. The model has been downloaded.")
+        if settings.encoder_backend == "tensorrt":
+            print(f"encoder: {tensorrt_engine(family, settings)}")
+        if settings.decoder_backend == "tensorrt_llm":
+            print(f"decoder: {family.build_decoder()}")
+
+
+@app.command()
+def compare(
+    file: Annotated[Path | None, Argument(exists=True, dir_okay=False, help="By default a built-in clip.")] = None,
+    model: Model = None,
+    config: Config = None,
+    backend: Annotated[list[Backend] | None, Option(help="May be repeated. By default the config's.")] = None,
+    precision: Annotated[list[Precision] | None, Option(help="May be repeated. By default the config's.")] = None,
+    mark: Annotated[list[str] | None, Option(help="A tensor's name, or a pattern such as '*.fc2'.")] = None,
+    tolerance: Annotated[float, Option(help="Exit with status 1 past this relative error.")] = 0.02,
+    list_names: Annotated[bool, Option("--list", help="List the tensors that can be marked.")] = False,
+) -> None:
+    """Compare the encoder's tensors on a backend with those of fp32 torch."""
+    from deployments.config import chosen_settings
+    from rayscribe import comparison
+
+    with _errors_as_one_line():
+        settings = chosen_settings(config, model=model)
+        if list_names:
+            comparison.list_tensors(settings)
+        elif not comparison.run(settings, file, backend or [], precision or [], mark or [], tolerance):
+            raise typer.Exit(1)
+
+
 def _run(command: Coroutine[Any, Any, Result]) -> Result:
-    try:
+    with _errors_as_one_line():
         return asyncio.run(command)
+
+
+@contextmanager
+def _errors_as_one_line() -> Iterator[None]:
+    try:
+        yield
     except (ConfigError, InputError, OSError, ServerError) as error:
         print(f"error: {error}", file=sys.stderr)
         raise typer.Exit(2) from None

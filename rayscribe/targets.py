@@ -63,9 +63,9 @@ async def _embedded(model: str | None, config: Path | None) -> AsyncIterator[Ask
 
     from deployments.api.forms import Fields
     from deployments.api.responses import render
-    from deployments.config import read_settings
+    from deployments.config import chosen_settings
     from engines.audio.container import Upload
-    from engines.embedded import Embedded, local_settings
+    from engines.embedded import Embedded
 
     async def ask(recording: Recording, fields: Mapping[str, Any], task: Task) -> str:
         checked = Fields.checked(fields)
@@ -73,6 +73,5 @@ async def _embedded(model: str | None, config: Path | None) -> AsyncIterator[Ask
         data, name = (recording, "") if isinstance(recording, bytes) else (recording.read_bytes(), recording.name)
         return render(await pipeline.transcribe(Upload(np.frombuffer(data, np.uint8), name), options), checked, options)
 
-    overrides = {"model": model} if model else {}
-    with Embedded(read_settings(config, overrides) if config else local_settings(overrides)) as pipeline:
+    with Embedded(chosen_settings(config, model=model)) as pipeline:
         yield ask

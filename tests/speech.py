@@ -7,12 +7,14 @@ from pathlib import Path
 
 import av
 import numpy as np
+from typer.testing import CliRunner
 
 from benchmarks.workload import read
 from engines.audio import RATE
 from engines.audio.container import Upload
 from engines.options import Options
 from rayscribe import corpora
+from rayscribe.cli import app
 from rayscribe.scoring import Pair, Score
 
 SAMPLES = Path(__file__).parent.parent / "samples"
@@ -44,6 +46,10 @@ def upload(recording, name=""):
 
 def transcribe(pipeline, recording, **options):
     return asyncio.run(pipeline.transcribe(upload(recording), Options(**options)))
+
+
+def run_command(*arguments):
+    return CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
 
 
 def wer(reference, hypothesis):

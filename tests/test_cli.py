@@ -4,24 +4,18 @@ import unicodedata
 
 import datasets
 import pytest
-from speech import CLIPS, SAMPLES, TEXTS
-from typer.testing import CliRunner
+from speech import CLIPS, SAMPLES, TEXTS, run_command
 
 from benchmarks.workload import save_random_model
 from engines.errors import InputError
 from rayscribe import corpora
-from rayscribe.cli import app
 from rayscribe.scoring import Pair, Score
 
 TINY = ("--model", "openai/whisper-tiny.en")
 
 
-def run(*arguments):
-    return CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
-
-
 def test_transcribe():
-    result = run("transcribe", CLIPS[1].recording, *TINY)
+    result = run_command("transcribe", CLIPS[1].recording, *TINY)
     assert (result.exit_code, result.stdout.endswith("young man.\n")) == (0, True)
 
 
@@ -34,25 +28,25 @@ def test_transcribe():
     ],
 )
 def test_an_error_is_one_line(arguments, cause):
-    result = run("transcribe", *arguments)
+    result = run_command("transcribe", *arguments)
     assert result.exit_code == 2
     assert cause in result.stderr.splitlines()[-1]
 
 
 def test_turbo_refuses_to_translate_and_names_the_setting(tmp_path):
     model = save_random_model(tmp_path, "openai/whisper-tiny", decoder_layers=1)
-    result = run("transcribe", CLIPS[1].recording, "--model", model, "--translate")
+    result = run_command("transcribe", CLIPS[1].recording, "--model", model, "--translate")
     assert result.exit_code == 2
     assert "`model` setting" in result.stderr
 
 
 def test_eval_writes_reports_and_holds_to_a_maximum(tmp_path):
-    result = run("eval", SAMPLES, *TINY, "--output-dir", tmp_path, "--max-wer", 30, "--beam-size", 2)
+    result = run_command("eval", SAMPLES, *TINY, "--output-dir", tmp_path, "--max-wer", 30, "--beam-size", 2)
     assert result.exit_code == 0
     assert (tmp_path / "recogs-samples.txt").read_text().count("ref=") == 5
     assert (tmp_path / "errs-samples.txt").read_text().startswith(result.stdout.splitlines()[0])
     assert "24.7 s of audio" in (tmp_path / "rtf-samples.txt").read_text()
-    assert run("eval", SAMPLES, *TINY, "--output-dir", tmp_path, "--max-wer", 0.1).exit_code == 1
+    assert run_command("eval", SAMPLES, *TINY, "--output-dir", tmp_path, "--max-wer", 0.1).exit_code == 1
 
 
 def test_scores():

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from functools import partial
 from queue import SimpleQueue
-from typing import Generic, Protocol, TypeVar
+from typing import Generic, Protocol, TypeVar, runtime_checkable
 
 Request = TypeVar("Request")
 Result = TypeVar("Result")
@@ -17,8 +17,17 @@ class SteppingDecoder(Protocol[Request, Result]):
 
     def abort(self, request: Request) -> None: ...
 
-    def step(self) -> list[tuple[Request, Result]]:
-        """Advance every running request, and return those that have ended."""
+    def step(self) -> list[tuple[Request, Result | Exception]]:
+        """Advance every running request, and return those that have ended or failed."""
+
+
+@runtime_checkable
+class Remote(Protocol):
+    """A decoder in other processes, which can die between steps and must be ended."""
+
+    def check_health(self) -> None: ...
+
+    def close(self) -> None: ...
 
 
 class StepLoop(Generic[Request, Result]):
@@ -26,6 +35,7 @@ class StepLoop(Generic[Request, Result]):
 
     def __init__(self, decoder: SteppingDecoder[Request, Result]) -> None:
         self._decoder = decoder
+        self._remote = decoder if isinstance(decoder, Remote) else None
         self._inbox: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
         self._pending: dict[Request, Future[Result]] = {}
         self._failure: Exception | None = None
@@ -44,10 +54,14 @@ class StepLoop(Generic[Request, Result]):
     def check_health(self) -> None:
         if self._failure:
             raise RuntimeError("The decoder has failed") from self._failure
+        if self._remote:
+            self._remote.check_health()
 
     def close(self) -> None:
         self._inbox.put(None)
         self._thread.join()
+        if self._remote:
+            self._remote.close()
 
     def _run(self) -> None:
         while True:
@@ -57,7 +71,10 @@ class StepLoop(Generic[Request, Result]):
                         return
                     message()
                 for request, result in self._decoder.step():
-                    self._pending.pop(request).set_result(result)
+                    if isinstance(result, Exception):
+                        self._pending.pop(request).set_exception(result)
+                    else:
+                        self._pending.pop(request).set_result(result)
             except Exception as error:
                 self._failure = error
                 while self._pending:

@@ -4,7 +4,7 @@ from itertools import groupby
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import scaled_dot_product_attention
+from torch.nn.functional import layer_norm, scaled_dot_product_attention
 
 from engines.ops.linear import project
 
@@ -12,7 +12,7 @@ from engines.ops.linear import project
 def add_norm(stream: Tensor, update: Tensor, norm: nn.LayerNorm) -> tuple[Tensor, Tensor]:
     """The residual stream with `update` added, and its normalised copy."""
     stream = stream + update
-    return stream, norm(stream)
+    return stream, layer_norm(stream, norm.normalized_shape, norm.weight, norm.bias, norm.eps)
 
 
 def attend_to_past(query: Tensor, cache: Tensor, origins: Tensor, positions: Tensor) -> Tensor:

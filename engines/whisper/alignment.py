@@ -14,8 +14,9 @@ def attention_map(queries: Tensor, key_weights: Tensor, audio: Tensor) -> Tensor
     """
     scores = queries.transpose(0, 1) @ key_weights * queries.shape[-1] ** -0.5 @ audio.T
     weights = scores.float().softmax(-1)
-    weights = (weights - weights.mean(1, keepdim=True)) / (weights.std(1, correction=0, keepdim=True) + 1e-12)
-    return avg_pool1d(weights.mean(0), 3, stride=1, padding=1) if len(audio) > 2 else weights.mean(0)
+    weights = weights - weights.mean(1, keepdim=True)
+    weights = weights / (weights.square().mean(1, keepdim=True).sqrt() + 1e-12)
+    return avg_pool1d(weights.sum(0), 3, stride=1, padding=1)
 
 
 def token_starts(attention: np.ndarray) -> list[float]:

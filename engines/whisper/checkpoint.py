@@ -3,12 +3,14 @@
 import json
 from collections.abc import Iterator
 from dataclasses import dataclass, fields
+from functools import cached_property
 from typing import Any, TypeVar
 
 import torch
 from safetensors import safe_open
 from torch import Tensor, nn
 
+from engines.cache import digest
 from engines.errors import ConfigError
 from engines.hub import fetch
 
@@ -74,12 +76,19 @@ class Checkpoint:
 
     def load(self, kind: type[Module], part: str, device: torch.device, dtype: torch.dtype) -> Module:
         """Build `kind` from the weights of `part`, which is "encoder" or "decoder"."""
-        weights = {name: tensor.to(device, dtype) for name, tensor in self._tensors(f"{part}.")}
-        _fuse_self_attention(weights)
         with torch.device("meta"):
             module = kind(self.shape)
-        module.load_state_dict(weights, assign=True)
+        module.load_state_dict(self.weights(part, device, dtype), assign=True)
         return module.requires_grad_(False).eval()
+
+    def weights(self, part: str, device: torch.device, dtype: torch.dtype) -> dict[str, Tensor]:
+        weights = {name: tensor.to(device, dtype) for name, tensor in self._tensors(f"{part}.")}
+        fuse_attention(weights, "self_attn")
+        return weights
+
+    @cached_property
+    def digest(self) -> str:
+        return digest([*self._weight_files, self.folder / "config.json"])
 
     def _tensors(self, prefix: str) -> Iterator[tuple[str, Tensor]]:
         for path in self._weight_files:
@@ -94,9 +103,9 @@ class Checkpoint:
                     yield short.removeprefix(prefix), get(name)
 
 
-def _fuse_self_attention(weights: dict[str, Tensor]) -> None:
+def fuse_attention(weights: dict[str, Tensor], kind: str) -> None:
     """Make one projection of the query, key and value. Whisper's keys have no bias."""
-    for name in [name for name in weights if name.endswith("self_attn.q_proj.weight")]:
+    for name in [name for name in weights if name.endswith(f"{kind}.q_proj.weight")]:
         at = name.removesuffix("q_proj.weight")
         weights[f"{at}qkv.weight"] = torch.cat([weights.pop(f"{at}{part}_proj.weight") for part in "qkv"])
         query_bias, value_bias = weights.pop(f"{at}q_proj.bias"), weights.pop(f"{at}v_proj.bias")

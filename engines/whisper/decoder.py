@@ -8,7 +8,7 @@ from torch.nn.functional import pad
 
 from engines.ops import ops_for
 from engines.whisper.checkpoint import Shape
-from engines.whisper.layers import Layer
+from engines.whisper.layers import AddNorm, Layer
 
 
 @dataclass(frozen=True)
@@ -37,8 +37,8 @@ class CrossAttention(nn.Module):
 
     def __init__(self, width: int, heads: int) -> None:
         super().__init__()
-        self.heads = heads
-        self.scale = (width // heads) ** -0.5
+        self.head_dim = width // heads
+        self.scale = self.head_dim**-0.5
         self.q_proj = nn.Linear(width, width)
         self.k_proj = Folded(width, width, bias=False)
         self.v_proj = Folded(width, width)
@@ -47,34 +47,33 @@ class CrossAttention(nn.Module):
     @property
     def key_weights(self) -> Tensor:
         """(heads, head_dim, width)"""
-        return self.k_proj.weight.unflatten(0, (self.heads, -1))
+        return self.k_proj.weight.unflatten(0, (-1, self.head_dim))
 
     def forward(self, x: Tensor, audio: Tensor, windows: Tensor) -> tuple[Tensor, Tensor]:
-        query = self.q_proj(x).unflatten(-1, (self.heads, -1))
+        query = self.q_proj(x).unflatten(-1, (-1, self.head_dim))
         mixed = ops_for(x).attend_to_audio(query.transpose(0, 1) @ self.key_weights, audio, windows, self.scale)
-        values = mixed @ self.v_proj.weight.unflatten(0, (self.heads, -1)).mT
+        values = mixed @ self.v_proj.weight.unflatten(0, (-1, self.head_dim)).mT
         biased = torch.empty_like(query)
-        torch.add(values.transpose(0, 1), self.v_proj.bias.view(self.heads, -1), out=biased)
+        torch.add(values.transpose(0, 1), self.v_proj.bias.view(-1, self.head_dim), out=biased)
         return self.out_proj(biased.flatten(1)), query
 
 
 class DecoderLayer(Layer):
     def __init__(self, width: int, heads: int, hidden: int) -> None:
         super().__init__(width, heads, hidden)
-        self.encoder_attn_layer_norm = nn.LayerNorm(width)
+        self.encoder_attn_layer_norm = AddNorm(width)
         self.encoder_attn = CrossAttention(width, heads)
 
     def forward(
         self, stream: Tensor, update: Tensor, lanes: Lanes, past: Tensor, audio: Tensor
     ) -> tuple[Tensor, Tensor, Tensor]:
-        ops = ops_for(stream)
-        stream, x = ops.add_norm(stream, update, self.self_attn_layer_norm)
+        stream, x = self.self_attn_layer_norm(stream, update)
         qkv = self.self_attn.project(x)
         past[lanes.slots, lanes.positions] = qkv[:, 1:]
-        mixed = ops.attend_to_past(qkv[:, 0], past, lanes.origins, lanes.positions).flatten(1)
-        stream, x = ops.add_norm(stream, self.self_attn.out_proj(mixed), self.encoder_attn_layer_norm)
+        mixed = ops_for(x).attend_to_past(qkv[:, 0], past, lanes.origins, lanes.positions).flatten(1)
+        stream, x = self.encoder_attn_layer_norm(stream, self.self_attn.out_proj(mixed))
         update, query = self.encoder_attn(x, audio, lanes.windows)
-        stream, x = ops.add_norm(stream, update, self.final_layer_norm)
+        stream, x = self.final_layer_norm(stream, update)
         return stream, self.feed_forward(x), query
 
 
@@ -88,7 +87,7 @@ class Decoder(nn.Module):
             DecoderLayer(width, shape.decoder_attention_heads, shape.decoder_ffn_dim)
             for _ in range(shape.decoder_layers)
         )
-        self.layer_norm = nn.LayerNorm(width)
+        self.layer_norm = AddNorm(width)
 
     def tie_output(self) -> None:
         """Score tokens with their embeddings, padded because fast matrix kernels need aligned rows."""
@@ -111,6 +110,6 @@ class Decoder(nn.Module):
         for layer, layer_past in zip(self.layers, past, strict=True):
             stream, update, query = layer(stream, update, lanes, layer_past, audio)
             queries.append(query)
-        _, x = ops_for(stream).add_norm(stream, update, self.layer_norm)
+        _, x = self.layer_norm(stream, update)
         logits = self.output(x)[:, : self.embed_tokens.num_embeddings]
         return logits, torch.cat(queries, dim=1)

@@ -4,9 +4,8 @@ from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import gelu, scaled_dot_product_attention
 
-from engines.ops import ops_for
 from engines.whisper.checkpoint import Shape
-from engines.whisper.layers import Layer
+from engines.whisper.layers import AddNorm, Layer
 
 _FASTEST_FIRST = [
     SDPBackend.CUDNN_ATTENTION,
@@ -18,11 +17,10 @@ _FASTEST_FIRST = [
 
 class EncoderLayer(Layer):
     def forward(self, stream: Tensor, update: Tensor) -> tuple[Tensor, Tensor]:
-        ops = ops_for(stream)
-        stream, x = ops.add_norm(stream, update, self.self_attn_layer_norm)
+        stream, x = self.self_attn_layer_norm(stream, update)
         query, key, value = self.self_attn.project(x).permute(2, 0, 3, 1, 4)
         mixed = scaled_dot_product_attention(query, key, value).transpose(1, 2).flatten(2)
-        stream, x = ops.add_norm(stream, self.self_attn.out_proj(mixed), self.final_layer_norm)
+        stream, x = self.final_layer_norm(stream, self.self_attn.out_proj(mixed))
         return stream, self.feed_forward(x)
 
 
@@ -39,7 +37,7 @@ class Encoder(nn.Module):
             EncoderLayer(width, shape.encoder_attention_heads, shape.encoder_ffn_dim)
             for _ in range(shape.encoder_layers)
         )
-        self.layer_norm = nn.LayerNorm(width)
+        self.layer_norm = AddNorm(width)
 
     def forward(self, features: Tensor) -> Tensor:
         stream = gelu(self.conv2(gelu(self.conv1(features)))).transpose(1, 2).contiguous()
@@ -47,4 +45,4 @@ class Encoder(nn.Module):
         with sdpa_kernel(_FASTEST_FIRST, set_priority=True):
             for layer in self.layers:
                 stream, update = layer(stream, update)
-        return ops_for(stream).add_norm(stream, update, self.layer_norm)[1]
+        return self.layer_norm(stream, update).normed

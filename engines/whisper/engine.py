@@ -11,16 +11,16 @@ from engines.decoding.graphs import EagerRunner, GraphRunner
 from engines.decoding.scheduler import Plan, Scheduler, Sequence
 from engines.device import Download, Stream, upload
 from engines.errors import ConfigError
-from engines.ops.linear import pack_linears
 from engines.options import MAX_BEAM_SIZE
+from engines.parallel.world import World
 from engines.settings import InFlightBatching
-from engines.whisper.alignment import attention_map
 from engines.whisper.beams import advance_beams
 from engines.whisper.checkpoint import Checkpoint
-from engines.whisper.decoder import Decoder, Lanes
+from engines.whisper.decoder import Lanes
+from engines.whisper.network import LoadedDecoder
 from engines.whisper.rules import Rules, Sampler
 from engines.whisper.search import DETECT, Hypothesis, Search
-from engines.whisper.slots import Cache, Slots
+from engines.whisper.slots import Slots
 from engines.whisper.tokenizer import Tokenizer
 
 PROMPT_LANES = 64
@@ -50,20 +50,14 @@ class TorchDecoder:
         settings: InFlightBatching,
         device: torch.device,
         dtype: torch.dtype,
+        world: World,
     ) -> None:
         shape, self._tokenizer, self._device = checkpoint.shape, tokenizer, device
-        self._network = checkpoint.load(Decoder, "decoder", device, dtype)
-        self._network.tie_output()
-        pack_linears(self._network, rows=8)
-        aligned = [layer * shape.decoder_attention_heads + head for layer, head in checkpoint.alignment_heads]
-        self._aligned_heads = torch.tensor(aligned, device=device)
-        self._aligned_keys = self._network.key_weights()[self._aligned_heads]
-
+        self._network = LoadedDecoder(checkpoint, device, dtype, world)
         slots = settings.batch_size
         if device.type == "cuda":
-            one_slot = Cache(shape, len(aligned), 1, self._aligned_keys.to("meta"))
-            slots = min(slots, self._slots_that_fit(one_slot.nbytes, settings.gpu))
-        self._cache = Cache(shape, len(aligned), slots + 1, self._aligned_keys)
+            slots = world.least(min(slots, self._slots_that_fit(settings.gpu)))
+        self._cache = self._network.cache(slots + 1)
         self._state = Slots(slots, shape.max_target_positions, tokenizer, device)
         self._rules = Rules(tokenizer, checkpoint.suppressed_tokens, device)
         self._sample = Sampler(tokenizer.size, device)
@@ -83,8 +77,7 @@ class TorchDecoder:
         self._warm_up()
 
     def add(self, search: Search) -> None:
-        if search.states.shape != self._cache.audio.shape[1:]:
-            raise ValueError(f"Encoder output of shape {tuple(search.states.shape)} does not fit this decoder")
+        self._cache.check_fits(search.states)
         barrier = search.prompt.index(DETECT) if DETECT in search.prompt else 0
         self._entries[search] = _Entry(len(search.prompt), search.beam_size, barrier, search=search)
         self._scheduler.add(self._entries[search])
@@ -96,7 +89,7 @@ class TorchDecoder:
         else:
             self._scheduler.remove(entry)
 
-    def step(self) -> list[tuple[Search, Hypothesis]]:
+    def step(self) -> list[tuple[Search, Hypothesis | Exception]]:
         ready, self._retired = self._retired, []
         with self._stream.use():
             if self._scheduler:
@@ -116,9 +109,9 @@ class TorchDecoder:
         while self._entries:
             self.step()
 
-    def _slots_that_fit(self, slot_bytes: int, fraction: float) -> int:
+    def _slots_that_fit(self, fraction: float) -> int:
         free, total = torch.cuda.mem_get_info()
-        weights = sum(weight.nbytes for weight in self._network.parameters())
+        weights, slot_bytes = self._network.nbytes, self._network.cache(1, "meta").nbytes
         slots = int(min(total * fraction - weights, free) - _WORKING_BYTES) // slot_bytes - 1
         if slots < MAX_BEAM_SIZE:
             raise ConfigError(
@@ -151,8 +144,8 @@ class TorchDecoder:
         slots, positions = slots.masked_fill(ended, state.idle), positions.masked_fill(ended, 0)
         state.origins[slots, positions] = slots
         lanes = Lanes(state.tokens[slots, positions], slots, positions, state.origins[slots], state.window[slots])
-        logits, queries = self._network(lanes, self._cache.past, self._cache.audio)
-        self._cache.queries[slots, positions] = queries[:, self._aligned_heads]
+        logits, queries = self._network(lanes, self._cache)
+        self._cache.queries[slots, positions] = queries
         following = positions + 1
 
         starting = torch.where(positions == state.start_position[slots], slots, state.idle)
@@ -185,7 +178,7 @@ class TorchDecoder:
         state, search, slot = self._state, entry.search, entry.slots[0]
         positions = torch.arange(entry.prompt_length - 1, length - 1, device=self._device)
         queries = self._cache.queries[state.origins[slot, positions], positions]
-        attention = attention_map(queries, self._aligned_keys, self._cache.audio[slot, : search.frames])
+        attention = self._network.attention(queries, self._cache.audio[slot, : search.frames])
         return [state.tokens[slot, :length], state.logprobs[slot, :length], state.no_speech_prob[slot], attention]
 
     def _hypothesis(self, entry: _Entry) -> Hypothesis:

@@ -1,19 +1,30 @@
 """Whisper's parts, as the stages ask for them."""
 
+from functools import partial
+from pathlib import Path
+
+import numpy as np
 import torch
 
-from engines.decoding.loop import StepLoop
+from engines import clip
+from engines.decoding.loop import StepLoop, SteppingDecoder
 from engines.device import DTYPES, open_device
-from engines.errors import InputError
+from engines.errors import ConfigError, InputError
 from engines.languages import NAMES
 from engines.options import Options
+from engines.parallel.group import RankGroup
+from engines.parallel.world import World
 from engines.settings import Settings
 from engines.whisper.attempts import WhisperDecoder
 from engines.whisper.checkpoint import Checkpoint
 from engines.whisper.encoder import Encoder
 from engines.whisper.engine import TorchDecoder
 from engines.whisper.features import HOP, LogMel
+from engines.whisper.search import Hypothesis, Search
 from engines.whisper.tokenizer import Tokenizer
+from engines.whisper.trtllm.build import engine_folder
+from engines.whisper.trtllm.decoder import Follower, RescoringDecoder
+from engines.whisper.trtllm.executor import Executor
 
 
 class Whisper:
@@ -22,8 +33,18 @@ class Whisper:
         self._checkpoint = Checkpoint(settings.model)
         self._tokenizer = Tokenizer(self._checkpoint)
         shape = self._checkpoint.shape
-        self.feature_shape = (shape.num_mel_bins, 2 * shape.max_source_positions)
+        self.feature_shape = self.shortest_feature_shape = (shape.num_mel_bins, 2 * shape.max_source_positions)
         self.window_samples = self.feature_shape[1] * HOP
+        if (heads := shape.decoder_attention_heads) % settings.tensor_parallel:
+            fitting = ", ".join(str(size) for size in range(1, heads + 1) if not heads % size)
+            raise ConfigError(
+                f"tensor_parallel: {settings.tensor_parallel} does not divide the {heads} attention heads "
+                f"of {settings.model}. Use one of {fitting}."
+            )
+
+    @property
+    def weights_digest(self) -> str:
+        return self._checkpoint.digest
 
     def check(self, options: Options) -> None:
         model, shape = self._settings.model, self._checkpoint.shape
@@ -34,6 +55,10 @@ class Whisper:
                 f"{model} was not trained to translate. Start the server with the `model` setting "
                 "naming one that was, such as openai/whisper-large-v3.",
                 "model",
+            )
+        if self._settings.decoder_backend == "tensorrt_llm" and options.beam_size > 1 and options.segment_times:
+            raise InputError(
+                "With decoder_backend tensorrt_llm, beam_size above 1 needs response_format json or text.", "beam_size"
             )
         for code in options.languages:
             if code not in self._tokenizer.languages:
@@ -46,7 +71,33 @@ class Whisper:
         return self._checkpoint.load(Encoder, "encoder", device, dtype)
 
     def decoder(self) -> WhisperDecoder:
-        settings, checkpoint = self._settings, self._checkpoint
+        settings, context = self._settings, self._checkpoint.shape.max_target_positions
+        if settings.decoder_backend == "tensorrt_llm":
+            self.build_decoder()  # Once, and outside MPI, before the ranks look for it.
+        stepping: SteppingDecoder[Search, Hypothesis]
+        stepping = RankGroup(settings) if settings.uses_ranks else self.stepping_decoder(World())
+        return WhisperDecoder(StepLoop(stepping), self._tokenizer, context, settings.benchmark_tokens)
+
+    def build_decoder(self) -> Path:
+        return engine_folder(self._checkpoint, self._settings)
+
+    def stepping_decoder(self, world: World) -> SteppingDecoder[Search, Hypothesis]:
+        settings, checkpoint, tokenizer = self._settings, self._checkpoint, self._tokenizer
         device, dtype = open_device(settings.device), DTYPES[settings.precision]
-        loop = StepLoop(TorchDecoder(checkpoint, self._tokenizer, settings.decoder, device, dtype))
-        return WhisperDecoder(loop, self._tokenizer, checkpoint.shape.max_target_positions, settings.benchmark_tokens)
+        if settings.decoder_backend == "torch":
+            return TorchDecoder(checkpoint, tokenizer, settings.decoder, device, dtype, world)
+        executor = partial(Executor, self.build_decoder(), settings.decoder.gpu, tokenizer.end, world)
+        if world.rank:
+            return Follower(executor(lambda _, logits: logits))
+        decoder = RescoringDecoder(checkpoint, tokenizer, device, dtype, executor)
+        decoder.check(self.clip_search(device, dtype))
+        return decoder
+
+    def clip_search(self, device: torch.device, dtype: torch.dtype) -> Search:
+        """A greedy search, with timestamps, on the built-in clip."""
+        tokenizer, features = self._tokenizer, self.feature_extractor(device)([clip.samples()])
+        states = self.encoder(device, dtype)(features.to(dtype))[0].cpu()
+        torch.cuda.empty_cache()
+        prompt = [tokenizer.start, *[tokenizer.languages["en"], tokenizer.transcribe] * tokenizer.multilingual]
+        no_bias = np.zeros(len(tokenizer.language_ids), np.float32)
+        return Search(states, len(states), prompt, no_bias, min_length=0, max_length=32, timestamps=True)

@@ -1,19 +1,33 @@
 """What encoder and decoder layers share. Attribute names are those of the checkpoint."""
 
+from typing import NamedTuple
+
 from torch import Tensor, nn
 from torch.nn.functional import gelu
+
+from engines.ops import ops_for
+
+
+class Normed(NamedTuple):
+    stream: Tensor
+    normed: Tensor
+
+
+class AddNorm(nn.LayerNorm):
+    def forward(self, stream: Tensor, update: Tensor) -> Normed:  # type: ignore[override]
+        return Normed(*ops_for(stream).add_norm(stream, update, self))
 
 
 class SelfAttention(nn.Module):
     def __init__(self, width: int, heads: int) -> None:
         super().__init__()
-        self.heads = heads
+        self.head_dim = width // heads
         self.qkv = nn.Linear(width, 3 * width)
         self.out_proj = nn.Linear(width, width)
 
     def project(self, x: Tensor) -> Tensor:
         """Queries, keys and values: (..., 3, heads, head_dim)."""
-        return self.qkv(x).unflatten(-1, (3, self.heads, -1))
+        return self.qkv(x).unflatten(-1, (3, -1, self.head_dim))
 
 
 class Layer(nn.Module):
@@ -24,9 +38,9 @@ class Layer(nn.Module):
 
     def __init__(self, width: int, heads: int, hidden: int) -> None:
         super().__init__()
-        self.self_attn_layer_norm = nn.LayerNorm(width)
+        self.self_attn_layer_norm = AddNorm(width)
         self.self_attn = SelfAttention(width, heads)
-        self.final_layer_norm = nn.LayerNorm(width)
+        self.final_layer_norm = AddNorm(width)
         self.fc1 = nn.Linear(width, hidden)
         self.fc2 = nn.Linear(hidden, width)
 

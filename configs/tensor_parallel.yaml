@@ -1,0 +1,23 @@
+# large-v3 with its decoder split over two GPUs. Features and Encoder share a third.
+#
+#   serve run configs/tensor_parallel.yaml
+
+http_options:
+  host: 127.0.0.1
+  port: 8000
+
+logging_config:
+  enable_access_log: false
+
+applications:
+  - name: rayscribe
+    import_path: deployments.app:build
+    args:
+      device: cuda
+      model: openai/whisper-large-v3
+      decoder_backend: torch  # or tensorrt_llm
+      tensor_parallel: 2
+      encoder:
+        gpu: 0.9
+      decoder:
+        gpu: 0.9  # The share of each rank's GPU memory to use. The GPUs are reserved whole.

@@ -1,0 +1,1 @@
+"""Tensor parallelism: one decoder split over several MPI ranks."""

@@ -1,0 +1,1 @@
+"""Ways to run any family's encoder module, and to compare them."""

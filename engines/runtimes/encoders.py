@@ -1,0 +1,112 @@
+"""A family's encoder on each backend."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import asdict
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Literal
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from engines import clip
+from engines.backends import require
+from engines.cache import EngineCache, platform
+from engines.device import DTYPES, open_device
+from engines.errors import ConfigError
+from engines.family import Family
+from engines.ops.linear import pack_linears
+from engines.runtimes import tensorrt
+from engines.runtimes.differences import Difference, difference
+from engines.runtimes.onnx import OnnxGraph, Profile, export
+from engines.runtimes.taps import OUTPUT, Tapped, tensor_shapes
+from engines.settings import Settings
+
+Backend = Literal["torch", "onnx", "tensorrt"]
+Runner = Callable[[Tensor], dict[str, Tensor]]
+
+START_UP_TOLERANCE = 0.05
+"""The relative error of the encoder's output past which TensorRT refuses to serve."""
+_CPU = torch.device("cpu")
+
+
+def serving_encoder(family: Family, settings: Settings) -> Callable[[Tensor], Tensor]:
+    device, dtype = open_device(settings.device), DTYPES[settings.precision]
+    if settings.encoder_backend == "torch":
+        module = family.encoder(device, dtype)
+        pack_linears(module, rows=1024)
+        return module
+    run = runner(family, settings, settings.encoder_backend, [OUTPUT])
+    check(family, settings, run)
+    return lambda features: run(features)[OUTPUT]
+
+
+def check(family: Family, settings: Settings, run: Runner) -> None:
+    (found,) = compare(family, settings, run, [OUTPUT], clip.samples())
+    if not found.within(START_UP_TOLERANCE):
+        raise ConfigError(
+            f"encoder_backend: {settings.encoder_backend} differs from fp32 torch on the built-in clip by "
+            f"{found.relative_error:.3g}, and the limit is {START_UP_TOLERANCE}. `rayscribe compare` shows where."
+        )
+
+
+def compare(
+    family: Family, settings: Settings, run: Runner, names: Sequence[str], samples: np.ndarray
+) -> list[Difference]:
+    """Each named tensor from `run` against fp32 torch, on the first window of `samples`."""
+    device = open_device(settings.device)
+    with torch.no_grad():
+        features = family.feature_extractor(device)([samples[: family.window_samples]])
+        results = run(features.to(DTYPES[settings.precision]))
+        expected = Tapped(family.encoder(device, torch.float32), names)(features)
+    differences = [difference(name, results[name], truth) for name, truth in zip(names, expected, strict=True)]
+    torch.cuda.empty_cache()
+    return differences
+
+
+def markable(family: Family) -> dict[str, tuple[int, ...]]:
+    meta = torch.device("meta")
+    return tensor_shapes(family.encoder(meta, torch.float32), torch.empty(1, *family.feature_shape, device=meta))
+
+
+def runner(family: Family, settings: Settings, backend: Backend, names: Sequence[str]) -> Runner:
+    if backend == "tensorrt":
+        return tensorrt.Engine(tensorrt_engine(family, settings, names))
+    if backend == "onnx":
+        with TemporaryDirectory() as folder:
+            return OnnxGraph(_exported(family, settings, names, Path(folder)))
+    module = Tapped(family.encoder(open_device(settings.device), DTYPES[settings.precision]), names)
+    return lambda features: dict(zip(names, module(features), strict=True))
+
+
+def tensorrt_engine(family: Family, settings: Settings, names: Sequence[str] = (OUTPUT,)) -> Path:
+    """From the cache, or built into it."""
+    cache, built_on, profile = (
+        EngineCache(settings.engine_cache),
+        platform(tensorrt.library()),
+        _profile(family, settings),
+    )
+
+    def build(folder: Path) -> None:
+        with TemporaryDirectory() as scratch, cache.timings(built_on) as timings:
+            tensorrt.build(
+                _exported(family, settings, names, Path(scratch)), profile, folder / "encoder.engine", *timings
+            )
+
+    key = {"weights": family.weights_digest, "precision": settings.precision, "outputs": list(names)}
+    return cache.get("encoder", key | asdict(profile) | built_on, build) / "encoder.engine"
+
+
+def _profile(family: Family, settings: Settings) -> Profile:
+    """All that is ever served, so that no request causes a build."""
+    return Profile((1, *family.shortest_feature_shape), (settings.encoder.batch_size, *family.feature_shape))
+
+
+def _exported(family: Family, settings: Settings, names: Sequence[str], folder: Path) -> Path:
+    require("onnxscript", "Exporting the encoder")
+    if settings.precision == "bf16":
+        raise ConfigError("precision: the ONNX graph is fp16 or fp32, not bf16")
+    path = folder / "encoder.onnx"
+    export(family.encoder(_CPU, DTYPES[settings.precision]), _profile(family, settings), names, path)
+    return path

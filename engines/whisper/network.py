@@ -1,0 +1,42 @@
+"""The decoder network made ready to run: this rank's shard, with the heads that align words picked out."""
+
+import torch
+from torch import Tensor
+
+from engines.ops.linear import pack_linears
+from engines.parallel.world import World
+from engines.whisper.alignment import attention_map
+from engines.whisper.checkpoint import Checkpoint
+from engines.whisper.decoder import Decoder, Lanes
+from engines.whisper.sharding import keep_own_shard, sum_over_ranks
+from engines.whisper.slots import Cache
+
+
+class LoadedDecoder:
+    def __init__(self, checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype, world: World) -> None:
+        self._shape, self._world = checkpoint.shape, world
+        self._module = checkpoint.load(Decoder, "decoder", device, dtype)
+        keep_own_shard(self._module, world)
+        self._module.tie_output()
+        self.nbytes = sum(weight.nbytes for weight in self._module.parameters())
+        pack_linears(self._module, rows=8)
+        sum_over_ranks(self._module, world)
+
+        self._heads = heads = self._shape.decoder_attention_heads // world.size
+        own = [
+            layer * heads + head % heads for layer, head in checkpoint.alignment_heads if head // heads == world.rank
+        ]
+        self._aligned_heads = torch.tensor(own, dtype=torch.int64, device=device)
+        self._aligned_keys = self._module.key_weights()[self._aligned_heads]
+
+    def cache(self, slots: int, device: str | None = None) -> Cache:
+        like = self._aligned_keys.to(device) if device else self._aligned_keys
+        return Cache(self._shape, self._heads, len(self._aligned_heads), slots, like)
+
+    def __call__(self, lanes: Lanes, cache: Cache) -> tuple[Tensor, Tensor]:
+        """Each lane's logits, and its queries in the aligning heads."""
+        logits, queries = self._module(lanes, cache.past, cache.audio)
+        return logits, queries[:, self._aligned_heads]
+
+    def attention(self, queries: Tensor, audio: Tensor) -> Tensor:
+        return self._world.sum(attention_map(queries, self._aligned_keys, audio))

@@ -1,0 +1,50 @@
+"""The NVIDIA backends on a real GPU, against the torch ones. `make test-gpu` runs these."""
+
+from importlib.util import find_spec
+
+import pytest
+import torch
+from speech import AUDIO, transcribe, wer
+
+from engines import clip
+from engines.embedded import Embedded, local_settings
+from engines.family import open_family
+from engines.runtimes import encoders
+
+pytestmark = pytest.mark.skipif(
+    not (torch.cuda.is_available() and find_spec("tensorrt")), reason="needs TensorRT and a GPU"
+)
+
+BASE = {"model": "openai/whisper-base", "decoder.batch_size": 16}
+OPTIONS = [{}, {"segment_times": True}, {"beam_size": 5}, {"prompt": "A reading. " * 200}, {"temperature": 0.2}]
+
+
+@pytest.mark.parametrize(
+    "backends",
+    [
+        {"encoder_backend": "tensorrt"},
+        {"decoder_backend": "tensorrt_llm"},
+        {"decoder_backend": "tensorrt_llm", "tensor_parallel": 2},
+        {"tensor_parallel": 2},
+    ],
+    ids=str,
+)
+def test_transcripts_match_torch(base, backends):
+    if "decoder_backend" in backends and not find_spec("tensorrt_llm"):
+        pytest.skip("needs TensorRT-LLM")
+    if backends.get("tensor_parallel", 1) > torch.cuda.device_count():
+        pytest.skip("needs two GPUs")
+    with Embedded(local_settings(BASE | backends)) as pipeline:
+        for options in OPTIONS:
+            expected, result = (
+                " ".join(transcribe(each, audio, **options).text for audio in AUDIO) for each in (base, pipeline)
+            )
+            assert wer(expected, result) < 5, options
+
+
+def test_engines_in_one_process_report_their_own_tensors():
+    settings = local_settings(BASE)
+    family, marks = open_family(settings), (["conv2", "output"], ["layers.2.fc2", "output"])
+    engines = [encoders.runner(family, settings, "tensorrt", names) for names in marks]
+    for engine, names in zip(engines, marks, strict=True):
+        assert all(found.within(0.02) for found in encoders.compare(family, settings, engine, names, clip.samples()))
