@@ -5,9 +5,11 @@ import os
 from collections.abc import AsyncGenerator
 from typing import Any, TypeVar
 
-from fastapi import FastAPI, HTTPException
+from fastapi import HTTPException
 from ray import serve
 from ray.serve.handle import DeploymentHandle
+from starlette.routing import Router
+from starlette.types import Receive, Scope, Send
 
 from deployments.api.routes import create_api
 from engines.audio.container import Upload
@@ -19,15 +21,19 @@ from engines.transcript import Transcript
 Reply = TypeVar("Reply")
 
 
-@serve.ingress()
+async def _forward(scope: Scope, receive: Receive, send: Send) -> None:
+    """The API depends on the settings, which Serve gives only to the replica."""
+    replica: Any = serve.get_replica_context().servable_object
+    await replica.api(scope, receive, send)
+
+
+@serve.ingress(lambda: Router(default=_forward))
 class Ingress:
     def __init__(self, settings: Settings, features: DeploymentHandle) -> None:
         self._settings = settings
         self._transcribe: Any = features.options(method_name="transcribe")
         self._stream: Any = features.options(method_name="stream", stream=True)
-
-    def __serve_build_asgi_app__(self) -> FastAPI:
-        return create_api(self, self._settings, os.environ.get("RAYSCRIBE_API_KEY"))
+        self.api = create_api(self, settings, os.environ.get("RAYSCRIBE_API_KEY"))
 
     async def transcribe(self, upload: Upload, options: Options) -> Transcript:
         return _checked(await self._transcribe.remote(upload, options))

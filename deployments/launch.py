@@ -21,13 +21,11 @@ import yaml
 from pydantic import ValidationError
 from ray.serve.schema import ServeDeploySchema
 
+from deployments.app import build
 from deployments.config import BUILDER, read_config, read_settings
 from engines.errors import ConfigError
-from engines.family import open_family
 
 _START_SECONDS = 900
-# `serve` stops cleanly only on SIGINT, which a shell tells its background jobs to ignore.
-_SERVE = "import signal, ray.serve.scripts as s; signal.signal(signal.SIGINT, signal.default_int_handler); s.cli()"
 
 
 @dataclass(frozen=True)
@@ -71,21 +69,22 @@ def serving(config: Path, log: Any = None, env: Mapping[str, str] | None = None)
             f"{config}: device is cuda, and gpu times min_replicas comes to {settings.least_gpus:g} GPUs "
             f"over all deployments, but this machine has {gpus}"
         )
-    open_family(settings)
+    build(settings.model_dump())
     host = "127.0.0.1" if http.host in (None, "0.0.0.0") else str(http.host)
     with suppress(ConnectionError), socket.create_connection((host, http.port)):
         raise ConfigError(f"{config}: http_options.port {http.port} is in use")
 
-    command = [sys.executable, "-c", _SERVE, "run", "--address=local", str(config)]
+    command = [sys.executable, "-m", "deployments.tethered", "run", "--address=local", str(config)]
     with private_environment() as environment:
-        process = subprocess.Popen(command, env={**environment, **(env or {})}, stdout=log, stderr=log, process_group=0)
+        process = subprocess.Popen(
+            command, env={**environment, **(env or {})}, stdin=subprocess.PIPE, stdout=log, stderr=log, process_group=0
+        )
         try:
             _wait_until_ready(process, host, http.port)
             yield Server(f"http://{host}:{http.port}", process)
         finally:
-            process.send_signal(signal.SIGINT)
             with suppress(subprocess.TimeoutExpired):
-                process.wait(60)
+                process.communicate(timeout=60)
             with suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)
 
