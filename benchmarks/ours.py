@@ -6,6 +6,7 @@ import re
 import sys
 import time
 from collections.abc import Awaitable, Callable
+from concurrent.futures import ThreadPoolExecutor
 from itertools import cycle, islice
 from statistics import fmean, median
 from typing import Any
@@ -65,7 +66,8 @@ def served(run: Run) -> Result:
 
 async def _measure(run: Run, send: Send) -> Result:
     """Throughput is taken over the whole run, from the first upload to the last reply."""
-    files = [flac(window) for window in speech_windows(run.speech, min(run.windows, _DISTINCT_WINDOWS))]
+    with ThreadPoolExecutor() as pool:
+        files = list(pool.map(flac, speech_windows(run.speech, min(run.windows, _DISTINCT_WINDOWS))))
 
     async def flood(count: int) -> list[tuple[int, str]]:
         async def client() -> list[tuple[int, str]]:
@@ -87,7 +89,7 @@ async def _measure(run: Run, send: Send) -> Result:
     rate = run.windows / (time.perf_counter() - start)
 
     # A window's length comes from its samples, so the windows of about the mean length are found by trial.
-    lengths = await asyncio.gather(*map(timed, files[: run.concurrency]))
+    lengths = await asyncio.gather(*map(timed, files[:64]))
     typical = min(zip(lengths, files, strict=False), key=lambda trial: abs(trial[0][0] - MEAN_TOKENS))[1]
     alone = [await timed(typical) for _ in range(5)]
 

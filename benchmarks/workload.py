@@ -30,7 +30,8 @@ def speech_windows(source: str, count: int) -> list[np.ndarray]:
     """Distinct windows, from the corpus joined end to end and repeated as needed."""
     speech = np.concatenate([read(utterance.recording) for utterance in corpora.load(source, limit=200)])
     starts = np.random.default_rng(0).choice(len(speech), count, replace=False)
-    return [speech.take(np.arange(start, start + WINDOW), mode="wrap") for start in starts]
+    looped = np.resize(speech, len(speech) + WINDOW)
+    return [looped[start : start + WINDOW] for start in starts]
 
 
 def flac(samples: np.ndarray) -> bytes:

@@ -5,7 +5,6 @@ import os
 from collections.abc import AsyncGenerator
 from typing import Any, TypeVar
 
-from fastapi import HTTPException
 from ray import serve
 from ray.serve.handle import DeploymentHandle
 from starlette.routing import Router
@@ -50,8 +49,6 @@ class Ingress:
         """The deployments that should have a replica and have none that is warmed up."""
         status = await asyncio.to_thread(serve.status)
         application = status.applications[serve.get_replica_context().app_name]
-        if application.status == "DEPLOY_FAILED":
-            raise HTTPException(500, "A deployment failed to start. The server's log has the cause.")
         return [
             name
             for name, deployment in application.deployments.items()

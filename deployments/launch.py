@@ -25,8 +25,6 @@ from deployments.app import build
 from deployments.config import BUILDER, read_config, read_settings
 from engines.errors import ConfigError
 
-_START_SECONDS = 900
-
 
 @dataclass(frozen=True)
 class Server:
@@ -106,16 +104,12 @@ def serving_settings(args: Mapping[str, Any], log: Any, env: Mapping[str, str] |
 
 
 def _wait_until_ready(process: subprocess.Popen[bytes], host: str, port: int) -> None:
-    deadline = time.monotonic() + _START_SECONDS
-    while process.poll() is None and time.monotonic() < deadline:
+    while process.poll() is None:
         with suppress(OSError):
             connection = HTTPConnection(host, port, timeout=5)
             connection.request("GET", "/ready")
-            response = connection.getresponse()
-            if response.status == 200:
+            if connection.getresponse().status == 200:
                 return
-            if response.status == 500:
-                break
         time.sleep(0.5)
     raise ConfigError("The service did not start. Its log has the cause.")
 

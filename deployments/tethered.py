@@ -1,18 +1,40 @@
-"""The `serve` command, which shuts down cleanly when its standard input closes, and so with its parent."""
+"""The `serve` command, made to shut down if its application fails to start or its standard input closes."""
 
 import os
 import signal
+import sys
 import threading
+import time
+from collections.abc import Callable
 
+import ray
+from ray import serve
 from ray.serve.scripts import cli
 
 
-def _interrupt_at_end_of_input() -> None:
+def _parent_leaves() -> bool:
     os.read(0, 1)
-    os.kill(os.getpid(), signal.SIGINT)
+    return True
+
+
+def _start_fails() -> bool:
+    while True:
+        time.sleep(2)
+        for application in serve.status().applications.values() if ray.is_initialized() else ():
+            if application.status == "RUNNING":
+                return False
+            if application.status == "DEPLOY_FAILED":
+                print(application.message, file=sys.stderr)
+                return True
+
+
+def _interrupt_if(happens: Callable[[], bool]) -> None:
+    if happens():
+        os.kill(os.getpid(), signal.SIGINT)
 
 
 if __name__ == "__main__":
     signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background jobs ignore it.
-    threading.Thread(target=_interrupt_at_end_of_input, daemon=True).start()
+    for event in (_parent_leaves, _start_fails):
+        threading.Thread(target=_interrupt_if, args=(event,), daemon=True).start()
     cli()

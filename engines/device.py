@@ -1,6 +1,6 @@
 """Moving small tensors to and from a device without making the host wait."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -49,6 +49,21 @@ class Download:
         if self._event:
             self._event.synchronize()
         return [copy.numpy() for copy in self._copies]
+
+
+class Captured:
+    """A function of one tensor as a CUDA graph. A result is valid until a graph of the same pool runs."""
+
+    def __init__(self, function: Callable[[Tensor], Tensor], example: Tensor, pool: Any) -> None:
+        self._input, self._graph = example, torch.cuda.CUDAGraph()
+        function(example)  # Compiles kernels, which a capture may not do.
+        with torch.cuda.graph(self._graph, pool, capture_error_mode="thread_local"):
+            self._output = function(example)
+
+    def __call__(self, tensor: Tensor) -> Tensor:
+        self._input.copy_(tensor)
+        self._graph.replay()
+        return self._output
 
 
 class Stream:

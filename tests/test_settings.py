@@ -1,3 +1,5 @@
+import os
+import shutil
 from pathlib import Path
 
 import pytest
@@ -8,6 +10,7 @@ from deployments.launch import serving
 from engines.errors import ConfigError
 from engines.family import open_family
 from engines.settings import Settings
+from engines.whisper.checkpoint import Checkpoint
 
 CONFIG = Path(__file__).parent.parent / "serve_config.yaml"
 ARGS = read_config(CONFIG)["applications"][0]["args"]
@@ -70,6 +73,13 @@ def test_a_config_error_names_the_file_and_the_key(tmp_path, old, new, named):
     (path := tmp_path / "mine.yaml").write_text(CONFIG.read_text().replace(old, new))
     with pytest.raises(ConfigError, match=rf"(?s)mine\.yaml: .*{named}"), serving(path):
         pass
+
+
+def test_weights_that_were_cut_short(tmp_path):
+    shutil.copytree(Checkpoint("openai/whisper-tiny").folder, tmp_path, dirs_exist_ok=True)
+    os.truncate(tmp_path / "model.safetensors", 1000)
+    with pytest.raises(ConfigError, match=r"model\.safetensors is damaged"):
+        open_family(resolve({"model": str(tmp_path)}))
 
 
 def test_a_folder_that_is_no_checkpoint(tmp_path):

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from engines.decoding.scheduler import Plan
-from engines.device import upload
+from engines.device import Captured, upload
 
 Step = Callable[[Tensor, Tensor], Tensor]
 """From each lane's slot and position to a row of output for each lane."""
@@ -30,23 +30,18 @@ class GraphRunner:
     """Padding lanes work on `idle_slot`. A result is valid until the next call."""
 
     def __init__(self, step: Step, device: torch.device, lanes: int, idle_slot: int) -> None:
-        self._idle_slot = idle_slot
+        self._idle_slot, self._device = idle_slot, device
         self._sizes = bucket_sizes(lanes)
-        self._graphs: dict[int, tuple[torch.cuda.CUDAGraph, Tensor, Tensor]] = {}
         pool = torch.cuda.graph_pool_handle()
-        for size in reversed(self._sizes):  # Largest first, so that the others fit in its memory.
-            inputs = upload([[idle_slot] * size, [0] * size], device)
-            step(*inputs)  # Compiles kernels, which a capture may not do.
-            graph = torch.cuda.CUDAGraph()
-            with torch.cuda.graph(graph, pool, capture_error_mode="thread_local"):
-                output = step(*inputs)
-            self._graphs[size] = graph, inputs, output
+        self._graphs = {
+            size: Captured(lambda inputs: step(*inputs), self._padded(Plan([]), size), pool)
+            for size in reversed(self._sizes)  # Largest first, so that the others fit in its memory.
+        }
 
     def __call__(self, plan: Plan) -> Tensor:
         size = self._sizes[bisect_left(self._sizes, len(plan.slots))]
-        graph, inputs, output = self._graphs[size]
+        return self._graphs[size](self._padded(plan, size))
+
+    def _padded(self, plan: Plan, size: int) -> Tensor:
         padding = size - len(plan.slots)
-        lanes = [plan.slots + [self._idle_slot] * padding, plan.positions + [0] * padding]
-        inputs.copy_(upload(lanes, inputs.device))
-        graph.replay()
-        return output
+        return upload([plan.slots + [self._idle_slot] * padding, plan.positions + [0] * padding], self._device)

@@ -170,12 +170,13 @@ def _mix_frames(
 def attend_to_audio(query: Tensor, audio: Tensor, windows: Tensor, scale: float) -> Tensor:
     heads, lanes, width = query.shape
     frames = audio.shape[1]
-    tile, step = (128, 64) if lanes > 4 else (64, 64)
+    # Few lanes need smaller pieces to fill the GPU.
+    tile, step, channels = (128, 64, 64) if lanes > 4 else (64, 64, 32)
     tiles = triton.cdiv(frames, tile)
-    shape = (frames, width, heads, max(16, triton.next_power_of_2(heads)), tile, step)
+    shape = (frames, width, heads, max(16, triton.next_power_of_2(heads)), tile)
     weights = query.new_empty(lanes, tiles, heads, tile)
     log_masses = query.new_empty(lanes, tiles, heads, dtype=torch.float32)
     result = torch.empty_like(query)
-    _weigh_frames[(tiles, lanes)](query, audio, windows, weights, log_masses, lanes, scale, *shape)
-    _mix_frames[(width // step, lanes)](weights, log_masses, audio, windows, result, lanes, *shape)
+    _weigh_frames[(tiles, lanes)](query, audio, windows, weights, log_masses, lanes, scale, *shape, step)
+    _mix_frames[(width // channels, lanes)](weights, log_masses, audio, windows, result, lanes, *shape, channels)
     return result

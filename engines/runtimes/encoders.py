@@ -19,6 +19,7 @@ from engines.family import Family
 from engines.ops.linear import pack_linears
 from engines.runtimes import tensorrt
 from engines.runtimes.differences import Difference, difference
+from engines.runtimes.graphed import Graphed
 from engines.runtimes.onnx import OnnxGraph, Profile, export
 from engines.runtimes.taps import OUTPUT, Tapped, tensor_shapes
 from engines.settings import Settings
@@ -36,7 +37,8 @@ def serving_encoder(family: Family, settings: Settings) -> Callable[[Tensor], Te
     if settings.encoder_backend == "torch":
         module = family.encoder(device, dtype)
         pack_linears(module, rows=1024)
-        return module
+        small = [(size, *family.feature_shape) for size in range(min(3, settings.encoder.batch_size), 0, -1)]
+        return Graphed(module, small) if device.type == "cuda" else module
     run = runner(family, settings, settings.encoder_backend, [OUTPUT])
     check(family, settings, run)
     return lambda features: run(features)[OUTPUT]

@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import Any, TypeVar
 
 import torch
-from safetensors import safe_open
+from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 
 from engines.cache import digest
@@ -50,6 +50,11 @@ class Checkpoint:
                 f"model: '{model}' is not a Whisper checkpoint in the Hugging Face layout, "
                 "which has a config.json of model_type 'whisper' and a model.safetensors"
             )
+        for path in self.folder.glob("model*.safetensors"):
+            try:
+                safe_open(path, "pt")
+            except SafetensorError as error:
+                raise ConfigError(f"model: {path} is damaged, or was not downloaded whole: {error}") from None
         self.shape = Shape(**{field.name: config[field.name] for field in fields(Shape)})
         self._generation = config | self.read("generation_config.json")
 
