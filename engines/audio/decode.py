@@ -1,5 +1,6 @@
 """Decodes any audio or video file, as a stream, to mono samples."""
 
+import threading
 from collections.abc import Iterator
 from contextlib import ExitStack
 from itertools import groupby, zip_longest
@@ -14,6 +15,7 @@ from engines.audio import RATE, in_blocks_of
 from engines.audio.container import Upload, open_container, speech_tracks
 from engines.errors import InputError, TooLargeError
 
+_TURN = threading.Lock()
 _BLOCK_SECONDS = 16
 _SHORTEST_GAP = 0.2
 """Seconds. A smaller jump in a file's timestamps is jitter."""
@@ -33,7 +35,7 @@ def decode(upload: Upload, max_seconds: float = np.inf) -> Iterator[np.ndarray]:
             # Each track has a reader of its own, so that none is buffered however they are interleaved.
             tracks = [_frames(container, main.index)]
             tracks += [_frames(opened.enter_context(open_container(upload)), track.index) for track in others]
-            for block in _mixed(list(map(_blocks, tracks))):
+            for block in _taking_turns(_mixed(list(map(_blocks, tracks)))):
                 if (count := count + len(block)) > max_seconds * RATE:
                     _refuse_length(max_seconds)
                 yield block
@@ -53,6 +55,16 @@ def _packets_outlast(upload: Upload, track: int, seconds: float) -> bool:
     with open_container(upload) as container:
         ticks = seconds / float(container.streams[track].time_base or 1)
         return any((ticks := ticks - (packet.duration or 0)) < 0 for packet in container.demux(track))
+
+
+def _taking_turns(blocks: Iterator[np.ndarray]) -> Iterator[np.ndarray]:
+    """PyAV gives up the GIL several times a packet. Threads that all do so mostly wait for each other."""
+    while True:
+        with _TURN:
+            block = next(blocks, None)
+        if block is None:
+            return
+        yield block
 
 
 def _mixed(tracks: list[Iterator[np.ndarray]]) -> Iterator[np.ndarray]:
@@ -98,7 +110,7 @@ def _blocks(frames: Iterator[av.AudioFrame | float]) -> Iterator[np.ndarray]:
         return None if isinstance(frame, float) else (frame.format.name, frame.layout.name, frame.rate)
 
     for _, run in groupby(frames, format_of):
-        fifo, resampler = av.AudioFifo(), av.AudioResampler("flt", rate=RATE)
+        fifo, resampler = av.AudioFifo(), av.AudioResampler("flt", rate=RATE, threads=1)
         for frame in run:
             if isinstance(frame, float):
                 for start in range(0, gap := round(frame * RATE), _BLOCK_SECONDS * RATE):
