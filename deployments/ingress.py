@@ -7,7 +7,8 @@ from typing import Any, TypeVar
 
 from ray import serve
 from ray.serve.handle import DeploymentHandle
-from starlette.routing import Router
+from starlette.applications import Starlette
+from starlette.routing import Mount
 from starlette.types import Receive, Scope, Send
 
 from deployments.api.routes import create_api
@@ -26,7 +27,7 @@ async def _forward(scope: Scope, receive: Receive, send: Send) -> None:
     await replica.api(scope, receive, send)
 
 
-@serve.ingress(lambda: Router(default=_forward))
+@serve.ingress(lambda: Starlette(routes=[Mount("", _forward)]))
 class Ingress:
     def __init__(self, settings: Settings, features: DeploymentHandle) -> None:
         self._settings = settings
