@@ -8,6 +8,7 @@ from engines.errors import ConfigError
 from engines.settings import Settings
 
 _MODULES = {
+    "onnxruntime": (("onnxruntime",), "onnx"),
     "onnxscript": (("onnxscript",), "onnx"),
     "tensorrt": (("tensorrt", "tensorrt_rtx", "tensorrt_rtx_bindings"), "tensorrt"),
     "tensorrt_llm": (("tensorrt_llm",), "tensorrt-llm"),

@@ -47,6 +47,8 @@ class Batcher(Generic[Item]):
 class Embedded(Pipeline):
     def __init__(self, settings: Settings) -> None:
         self.settings, family = settings, open_family(settings)
+        if settings.device == "cuda":
+            torch.set_num_threads(1)  # Recordings are read side by side, each on one core.
         self._features = Batcher(feature_stage(family, settings))
         self._encoder = Batcher(encoder_stage(family, settings))
         self._decoder = family.decoder()

@@ -3,9 +3,11 @@
 import asyncio
 import re
 import shutil
+from importlib.metadata import distribution
 from statistics import median
 
 import numpy as np
+import onnxruntime
 import pytest
 import torch
 import transformers
@@ -14,6 +16,7 @@ from safetensors.torch import load_file
 from speech import AUDIO, reading, transcribe
 
 from benchmarks.workload import save_random_model
+from engines.audio.silero import Silero
 from engines.embedded import Embedded, local_settings
 from engines.hub import fetch
 from engines.languages import NAMES
@@ -101,6 +104,15 @@ def test_log_mel(bands):
     torch.testing.assert_close(
         LogMel(bands, 480_000, torch.device("cpu"))(AUDIO), expected.input_features, atol=2e-4, rtol=0
     )
+
+
+def test_speech_probabilities_equal_sileros_own_graph():
+    graph = distribution("silero-vad").locate_file("silero_vad/data/silero_vad_16k_sequence.onnx")
+    frames = np.lib.stride_tricks.sliding_window_view(reading([0, 1])[0], 576)[::512].copy()
+    fresh = np.zeros((1, 1, 128), np.float32)
+    expected = onnxruntime.InferenceSession(str(graph)).run(["speech_probs"], {"input": frames, "h": fresh, "c": fresh})
+    first, state = Silero()(frames[:100], None)
+    np.testing.assert_allclose(np.r_[first, Silero()(frames[100:], state)[0]], expected[0].ravel(), atol=1e-4)
 
 
 def test_tokenizer(turbo_shaped):

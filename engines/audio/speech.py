@@ -1,13 +1,12 @@
 """Speech detection with Silero VAD."""
 
 from collections.abc import Iterable, Iterator
-from importlib.metadata import distribution
 
 import numpy as np
-import onnxruntime
 from numpy.lib.stride_tricks import sliding_window_view
 
 from engines.audio import in_blocks_of
+from engines.audio.silero import Silero, State
 
 FRAME = 512
 """Samples for each probability."""
@@ -27,16 +26,11 @@ def level_gain(peak: np.ndarray) -> np.ndarray:
 
 class SpeechDetector:
     def __init__(self) -> None:
-        # Found by path, because importing silero_vad sets torch to one thread.
-        model = distribution("silero-vad").locate_file("silero_vad/data/silero_vad_16k_sequence.onnx")
-        options = onnxruntime.SessionOptions()
-        options.intra_op_num_threads = options.inter_op_num_threads = 1
-        onnxruntime.disable_telemetry_events()
-        self._session = onnxruntime.InferenceSession(str(model), options, providers=["CPUExecutionProvider"])
+        self._network = Silero()
 
     def __call__(self, blocks: Iterable[np.ndarray]) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """The same samples, in blocks, each with the speech probability of its frames."""
-        hidden = cell = fresh = np.zeros((1, 1, 128), np.float32)
+        state: State = None
         context = np.zeros(_CONTEXT, np.float32)
         for samples in in_blocks_of(_BLOCK, blocks):
             padded = np.concatenate([context, samples, np.zeros(-len(samples) % FRAME, np.float32)])
@@ -44,13 +38,12 @@ class SpeechDetector:
             # The level is set locally, so that a quiet speaker is heard beside a loud one.
             peaks = np.pad(np.abs(frames).max(1), _LEVEL_FRAMES)
             gains = level_gain(sliding_window_view(peaks, 2 * _LEVEL_FRAMES + 1).max(1))
-            inputs = {"input": frames * gains[:, None], "h": hidden, "c": cell}
-            probabilities, hidden, cell = self._session.run(["speech_probs", "hn", "cn"], inputs)
+            probabilities, state = self._network(frames * gains[:, None], state)
             # In a steady voice the network's state drifts until it misses speech. But a fresh state takes
             # music for speech. So it starts afresh only while someone is talking.
             if (probabilities[-64:] > 0.5).mean() > 0.25:
-                hidden = cell = fresh
-            yield samples, probabilities.reshape(-1)
+                state = None
+            yield samples, probabilities
 
 
 def all_speech(blocks: Iterable[np.ndarray]) -> Iterator[tuple[np.ndarray, np.ndarray]]:
