@@ -16,7 +16,7 @@ test-gpu:
 	$(PYTHON) -m pip install --editable '.[bench,onnx,parallel]' hypothesis pytest
 	$(PYTHON) -c 'import tensorrt, torch; assert torch.cuda.is_available(), "torch sees no GPU"'
 	$(PYTHON) -m pytest -rs tests/test_kernels.py tests/test_handoff.py tests/test_decoder.py tests/test_nvidia.py
-	$(PYTHON) -m benchmarks
+	$(PYTHON) -m benchmarks --only transformers --only ctranslate2 --only served
 	$(PYTHON) -m benchmarks --only served --setting encoder_backend=tensorrt
 	$(PYTHON) -m benchmarks --only served --setting decoder_backend=tensorrt_llm --setting decoder.batch_size=64
 

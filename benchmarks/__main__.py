@@ -18,8 +18,8 @@ from benchmarks.workload import SHAPES, save_random_model
 CONTESTANTS = {
     "transformers": peers.transformers,
     "ctranslate2": peers.ctranslate2,
-    "embedded": ours.embedded,
     "served": ours.served,
+    "embedded": ours.embedded,
 }
 
 

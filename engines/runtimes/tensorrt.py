@@ -122,7 +122,8 @@ class Engine:
             for name, dtype in self._outputs.items()
         }
         for name, tensor in {INPUT: features, **outputs}.items():
-            context.set_tensor_address(name, tensor.data_ptr())
+            if not context.set_tensor_address(name, tensor.data_ptr()):
+                raise RuntimeError(f"TensorRT refused the address of {name}")
         if not context.execute_async_v3(torch.cuda.current_stream().cuda_stream):
             raise RuntimeError("TensorRT failed to run the encoder")
         return outputs
