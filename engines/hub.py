@@ -10,18 +10,20 @@ from tqdm.asyncio import tqdm
 
 from engines.errors import ConfigError
 
+_LAYOUT: dict[str, Any] = {"prefix": "Downloading the model", "bar_format": None, "ncols": 100}
+
 
 class _LineBar(tqdm):
     """A progress bar that prints a line per update, since Ray forwards a worker's output by lines."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         kwargs.pop("name", None)
-        kwargs.update(mininterval=1, ncols=100, leave=False)
+        kwargs.update(mininterval=1, leave=False)
         super().__init__(*args, **kwargs)
 
     def display(self, msg: str | None = None, pos: int | None = None) -> None:
-        if msg is None and self.unit == "B" and self.n:
-            print(self, file=sys.stderr, flush=True)
+        if msg is None and self.unit == "B" and self.n and self.total:
+            print(self.format_meter(**self.format_dict | _LAYOUT), file=sys.stderr, flush=True)
 
 
 def fetch(model: str, patterns: Sequence[str]) -> Path:
