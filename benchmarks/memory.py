@@ -14,7 +14,8 @@ from deployments.launch import serving_settings
 from engines.audio import RATE
 from rayscribe import corpora
 
-MINUTES = (2, 10, 100)
+RECORDINGS = ((10, 0), (10, 100), (100, 100))
+"""Minutes, and the megabytes that the file is padded to, which tells the cost of length from that of size."""
 
 
 def megabytes(root: int) -> float:
@@ -26,13 +27,20 @@ def megabytes(root: int) -> float:
     return total / 2**20
 
 
+def padded(file: bytes, size: int) -> bytes:
+    """With FLAC padding blocks after its first header block."""
+    block = b"\x01" + (2**20 - 4).to_bytes(3) + bytes(2**20 - 4)
+    return file[:42] + block * ((size - len(file)) >> 20) + file[42:]
+
+
 def main(model: str = "auto") -> None:
     speech = np.concatenate([read(utterance.recording) for utterance in corpora.load("samples")])
     print("| recording | upload | peak memory | time |\n|---|---|---|---|")
     with serving_settings({"model": model}, sys.stderr) as server, ThreadPoolExecutor(1) as pool:
         client = openai.OpenAI(base_url=f"{server.url}/v1", api_key="none", timeout=None)
-        for minutes in MINUTES:
-            file, start, peak = flac(np.resize(speech, minutes * 60 * RATE)), time.perf_counter(), 0.0
+        for minutes, size in RECORDINGS:
+            file = padded(flac(np.resize(speech, minutes * 60 * RATE)), size << 20)
+            start, peak = time.perf_counter(), 0.0
             request = pool.submit(client.audio.transcriptions.create, file=file, model="whisper-1")
             while not request.done():
                 peak = max(peak, megabytes(server.process.pid))

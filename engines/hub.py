@@ -23,7 +23,7 @@ class _LineBar(tqdm):
 
     def display(self, msg: str | None = None, pos: int | None = None) -> None:
         if msg is None and self.unit == "B" and self.n and self.total:
-            print(self.format_meter(**self.format_dict | _LAYOUT), file=sys.stderr, flush=True)
+            print(self.format_meter(**{**self.format_dict, **_LAYOUT}), file=sys.stderr, flush=True)
 
 
 def fetch(model: str, patterns: Sequence[str]) -> Path:
