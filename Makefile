@@ -11,14 +11,15 @@ serve: .venv/.runtime
 test: .venv/.dev
 	$(BIN)/pytest $(ARGS)
 
-# In the environment where TensorRT or TensorRT-LLM is installed: PYTHON is its interpreter.
+# PYTHON is the interpreter that has TensorRT. If it has TensorRT-LLM too, its pins are kept and it is tested.
+test-gpu: LLM = $(shell $(PYTHON) -m pip show -qq tensorrt-llm && echo ,tensorrt-llm)
 test-gpu:
-	$(PYTHON) -m pip install --editable '.[bench,onnx,parallel]' hypothesis pytest
-	$(PYTHON) -c 'import tensorrt, torch; assert torch.cuda.is_available(), "torch sees no GPU"'
+	$(PYTHON) -m pip install --editable '.[bench,onnx,parallel$(LLM)]' hypothesis pytest
+	$(PYTHON) -c 'from engines import backends, device; backends.tensorrt(); device.open_device("cuda")'
 	$(PYTHON) -m pytest -rs tests/test_kernels.py tests/test_handoff.py tests/test_decoder.py tests/test_nvidia.py
 	$(PYTHON) -m benchmarks --only transformers --only ctranslate2 --only served
 	$(PYTHON) -m benchmarks --only served --setting encoder_backend=tensorrt
-	$(PYTHON) -m benchmarks --only served --setting decoder_backend=tensorrt_llm --setting decoder.batch_size=64
+	$(if $(LLM),$(PYTHON) -m benchmarks --only served --setting decoder_backend=tensorrt_llm --setting decoder.batch_size=64)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

@@ -3,6 +3,7 @@
 import asyncio
 import io
 from fractions import Fraction
+from importlib.util import find_spec
 from pathlib import Path
 
 import av
@@ -20,6 +21,7 @@ from rayscribe.scoring import Pair, Score
 SAMPLES = Path(__file__).parent.parent / "samples"
 CLIPS = corpora.load(str(SAMPLES))
 AUDIO = [read(clip.recording) for clip in CLIPS]
+HAS_TENSORRT = any(map(find_spec, ("tensorrt", "tensorrt_rtx_bindings")))
 TEXTS = [clip.text for clip in CLIPS]
 
 

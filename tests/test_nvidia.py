@@ -1,19 +1,19 @@
 """The NVIDIA backends on a real GPU, against the torch ones. `make test-gpu` runs these."""
 
+import asyncio
 from importlib.util import find_spec
 
 import pytest
 import torch
-from speech import AUDIO, transcribe, wer
+from speech import AUDIO, HAS_TENSORRT, upload, wer
 
 from engines import clip
 from engines.embedded import Embedded, local_settings
 from engines.family import open_family
+from engines.options import Options
 from engines.runtimes import encoders
 
-pytestmark = pytest.mark.skipif(
-    not (torch.cuda.is_available() and find_spec("tensorrt")), reason="needs TensorRT and a GPU"
-)
+pytestmark = pytest.mark.skipif(not (torch.cuda.is_available() and HAS_TENSORRT), reason="needs TensorRT and a GPU")
 
 BASE = {"model": "openai/whisper-base", "decoder.batch_size": 16}
 OPTIONS = [{}, {"segment_times": True}, {"beam_size": 5}, {"prompt": "A reading. " * 200}, {"temperature": 0.2}]
@@ -34,12 +34,20 @@ def test_transcripts_match_torch(base, backends):
         pytest.skip("needs TensorRT-LLM")
     if backends.get("tensor_parallel", 1) > torch.cuda.device_count():
         pytest.skip("needs two GPUs")
+
+    async def all_at_once(pipeline):
+        """Mixed options in flight together, with one request that leaves."""
+        requests = [(audio, options) for audio in AUDIO for options in OPTIONS]
+        left, *kept = (
+            asyncio.create_task(pipeline.transcribe(upload(audio), Options(**options)))
+            for audio, options in [requests[0], *requests]
+        )
+        await asyncio.wait(kept, return_when=asyncio.FIRST_COMPLETED)
+        left.cancel()
+        return " ".join(transcript.text for transcript in await asyncio.gather(*kept))
+
     with Embedded(local_settings(BASE | backends)) as pipeline:
-        for options in OPTIONS:
-            expected, result = (
-                " ".join(transcribe(each, audio, **options).text for audio in AUDIO) for each in (base, pipeline)
-            )
-            assert wer(expected, result) < 5, options
+        assert wer(asyncio.run(all_at_once(base)), asyncio.run(all_at_once(pipeline))) < 3
 
 
 def test_engines_in_one_process_report_their_own_tensors():

@@ -7,11 +7,10 @@ import json
 import os
 import time
 from concurrent.futures import ThreadPoolExecutor
-from importlib.util import find_spec
 
 import pytest
 import torch
-from speech import run_command
+from speech import HAS_TENSORRT, run_command
 from torch import nn
 
 from engines import backends
@@ -26,9 +25,7 @@ from engines.runtimes.taps import OUTPUT, Tapped
 
 TINY = {"model": "openai/whisper-tiny", "encoder.batch_size": 3}
 MARKED = ["conv2", "layers.1.fc1", "layers.3.final_layer_norm.normed", OUTPUT]
-needs_tensorrt = pytest.mark.skipif(
-    not any(map(find_spec, ("tensorrt", "tensorrt_rtx_bindings"))), reason="needs TensorRT or TensorRT-RTX"
-)
+needs_tensorrt = pytest.mark.skipif(not HAS_TENSORRT, reason="needs TensorRT or TensorRT-RTX")
 
 
 def described(engine):

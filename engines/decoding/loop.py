@@ -59,7 +59,7 @@ class StepLoop(Generic[Request, Result]):
 
     def close(self) -> None:
         self._inbox.put(None)
-        self._thread.join()
+        self._thread.join(timeout=10)
         if self._remote:
             self._remote.close()
 

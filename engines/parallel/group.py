@@ -1,6 +1,6 @@
 """Starts a decoder's ranks with mpiexec, and stands in for them as one stepping decoder.
 
-Each rank has a socket to this process and gets the same messages. So an idle rank sleeps instead of
+Each rank has a socket to this process and is stepped through it. So an idle rank sleeps instead of
 spinning in MPI, and every rank learns at once if this process dies.
 """
 
@@ -74,7 +74,9 @@ class RankGroup(Generic[Request, Result]):
                     with suppress(TimeoutError):
                         self._connections.append(Connection(listener.accept()[0].detach()))
                 send(self._connections, settings)
-                self._receive()
+                leader, _ = self._receive()
+                # TensorRT-LLM's first rank passes requests to the others by itself.
+                self._stepping = [leader] if settings.decoder_backend == "tensorrt_llm" else self._connections
             except BaseException:
                 self.close()
                 raise
@@ -90,8 +92,8 @@ class RankGroup(Generic[Request, Result]):
 
     def step(self) -> list[tuple[Request, Result | Exception]]:
         changes, self._changes = self._changes, []
-        send(self._connections, changes)
-        return [(self._requests.pop(id), result) for id, result in self._receive()]
+        send(self._stepping, changes)
+        return [(self._requests.pop(id), result) for id, result in self._receive()[1]]
 
     def check_health(self) -> None:
         """mpiexec ends the other ranks, and then itself, when one dies."""
@@ -107,7 +109,7 @@ class RankGroup(Generic[Request, Result]):
             self._process.terminate()
         self._folder.cleanup()
 
-    def _receive(self) -> Any:
+    def _receive(self) -> tuple[Connection, Any]:
         """Rank 0 replies. Any rank may report a failure."""
         try:
             sender: Any = wait(self._connections)[0]
@@ -116,4 +118,4 @@ class RankGroup(Generic[Request, Result]):
             raise RuntimeError("A decoder rank has died") from None
         if isinstance(reply, Exception):
             raise reply
-        return reply
+        return sender, reply

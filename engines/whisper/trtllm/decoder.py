@@ -34,11 +34,11 @@ class TokenSource(Protocol):
 
     def abort(self, search: Search) -> None: ...
 
-    def step(self) -> list[tuple[Search, list[int] | Exception]]: ...
+    def step(self) -> list[tuple[Search, list[int]]]: ...
 
 
 class Follower:
-    """A rank other than the first, whose token source works by itself."""
+    """A rank other than the first, whose token source works by itself. It is never given a search."""
 
     def __init__(self, source: TokenSource) -> None:
         self._source = source
@@ -90,9 +90,7 @@ class RescoringDecoder:
         ended: list[tuple[Search, Hypothesis | Exception]] = []
         for search, tokens in self._source.step():
             batch, (asked, since) = len(self._started), self._started.pop(search)
-            ended.append(
-                (asked, tokens if isinstance(tokens, Exception) else self._rescore(search, tokens, since, batch))
-            )
+            ended.append((asked, self._rescore(search, tokens, since, batch)))
         return ended
 
     def check(self, search: Search) -> None:
@@ -100,8 +98,8 @@ class RescoringDecoder:
         self.add(search)
         while not (ended := self.step()):
             pass
-        if isinstance(hypothesis := ended[0][1], Exception):
-            raise ConfigError(f"decoder_backend: tensorrt_llm failed on the built-in clip: {hypothesis}")
+        ((_, hypothesis),) = ended
+        assert isinstance(hypothesis, Hypothesis)
         logprobs, _, _ = self._follow(replace(search, prompt=hypothesis.prompt), hypothesis.tokens)
         shortfall = float((logprobs.amax(1).cpu() - torch.tensor(hypothesis.logprobs)).max())
         if not shortfall <= START_UP_TOLERANCE:

@@ -36,6 +36,7 @@ class Executor:
         """By our id: the search, and the Executor's id. It stays here until the Executor has answered."""
         self._known: dict[int, Search] = {}
         self._aborted: set[Search] = set()
+        self._failure: Exception | None = None
 
         free, total = torch.cuda.mem_get_info()
         engine_bytes = (folder / f"rank{world.rank}.engine").stat().st_size
@@ -64,22 +65,24 @@ class Executor:
                 self._aborted.add(search)
                 self._executor.cancel_request(request_id)
 
-    def step(self) -> list[tuple[Search, list[int] | Exception]]:
+    def step(self) -> list[tuple[Search, list[int]]]:
         """Each ended search's best tokens, without the end token."""
         # Version 1.2 can crash if searches of different widths are in flight together.
         while self._waiting and all(
             other.beam_size == self._waiting[0].beam_size for other, _ in self._running.values()
         ):
             self._enqueue(self._waiting.popleft())
-        ended: list[tuple[Search, list[int] | Exception]] = []
-        for response in self._executor.await_responses(timeout=timedelta(milliseconds=2)):
-            if response.has_error() or response.result.is_final:
+        responses, ended = self._executor.await_responses(timeout=timedelta(milliseconds=2)), []
+        if self._failure:
+            raise self._failure
+        for response in responses:
+            if response.has_error():  # The ranks may now be out of step, so the whole group must be replaced.
+                raise RuntimeError(f"TensorRT-LLM: {response.error_msg}")
+            if response.result.is_final:
                 search, _ = self._running.pop(response.client_id)
                 del self._known[response.client_id]
                 if search in self._aborted:
                     self._aborted.remove(search)
-                elif response.has_error():
-                    ended.append((search, RuntimeError(f"TensorRT-LLM: {response.error_msg}")))
                 else:
                     ended.append((search, [id for id in response.result.output_token_ids[0] if id != self._end]))
         return ended
@@ -106,8 +109,13 @@ class Executor:
         self, _: Any, logits: list[Tensor], tokens: list[list[list[int]]], stream: int, ids: list[int]
     ) -> None:
         """Called on the Executor's thread. Each request's logits are (1, beams, padded vocabulary)."""
-        with torch.no_grad(), torch.cuda.stream(torch.cuda.ExternalStream(stream)):
-            rows = [(self._known[id], history) for id, beams in zip(ids, tokens, strict=True) for history in beams]
-            constrained = self._constrain(rows, torch.cat([each[0] for each in logits]))
-            for each, replacement in zip(logits, constrained.split([each.shape[1] for each in logits]), strict=True):
-                each[0].copy_(replacement)
+        try:
+            with torch.no_grad(), torch.cuda.stream(torch.cuda.ExternalStream(stream)):
+                rows = [(self._known[id], history) for id, beams in zip(ids, tokens, strict=True) for history in beams]
+                constrained = self._constrain(rows, torch.cat([each[0] for each in logits]))
+                for each, replacement in zip(
+                    logits, constrained.split([each.shape[1] for each in logits]), strict=True
+                ):
+                    each[0].copy_(replacement)
+        except Exception as error:
+            self._failure = error
