@@ -1,0 +1,77 @@
+"""What the API makes of windows that fail or that hold split characters. The stages are scripted."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+from ray.serve.schema import ServeDeploySchema
+from speech import encode, reading
+from starlette.testclient import TestClient
+
+from deployments.api.routes import create_api
+from deployments.config import read_config
+from engines.embedded import local_settings
+from engines.family import open_family
+from engines.pipeline import Pipeline
+from engines.transcript import Decoded, Segment, Token
+from engines.words import timed_words
+
+FILE = encode(reading([0, 1, 2, 3, 4] * 3)[0])
+TEXT = "甚至出现交易几乎停滞的情况。" * 3
+
+
+def post(fails_at=None, **fields):
+    async def stages(samples, job):
+        windows.append(job)
+        if len(windows) == fails_at:
+            raise TimeoutError
+        tokens = tuple(Token(byte, bytes([byte]), -0.1) for byte in TEXT.encode())
+        return Decoded(
+            [
+                Segment(
+                    0,
+                    job.seconds,
+                    tokens,
+                    timed_words(tokens, np.linspace(0, job.seconds, len(tokens) + 1)),
+                    language="zh",
+                )
+            ]
+        )
+
+    windows, settings = [], local_settings({"model": "openai/whisper-tiny"})
+    api = create_api(Pipeline(open_family(settings), settings, stages, reading_threads=1), settings, None)
+    return TestClient(api, raise_server_exceptions=False).post(
+        "/v1/audio/transcriptions", files={"file": FILE}, data=fields
+    )
+
+
+def events(response):
+    return [json.loads(line.removeprefix("data: ")) for line in response.text.split("\n\n")[:-1]]
+
+
+def test_deltas_and_words_hold_whole_characters():
+    *deltas, done = events(post(stream="true"))
+    assert [event["delta"] for event in deltas] == [TEXT] * len(deltas) != []
+    words = post(response_format="verbose_json", **{"timestamp_granularities[]": "word"}).json()["words"]
+    assert "".join(word["word"] for word in words) == done["text"]
+    assert words[0]["word"] == "甚"
+
+
+@pytest.mark.parametrize("format", ["json", "srt"])
+def test_a_window_that_times_out_is_an_error_and_never_a_shorter_transcript(format):
+    response = post(fails_at=2, response_format=format)
+    assert (response.status_code, response.json()["error"]["type"]) == (500, "server_error")
+
+
+def test_a_stream_that_fails_ends_with_an_error_and_no_done():
+    first, last = events(post(fails_at=2, stream="true"))
+    assert (first["delta"], last["error"]["type"]) == (TEXT, "server_error")
+
+
+def test_no_shipped_config_cuts_a_long_request_off():
+    root = Path(__file__).parent.parent
+    for path in (root / "serve_config.yaml", *root.glob("configs/*.yaml")):
+        config = ServeDeploySchema.model_validate(read_config(path))
+        assert (config.http_options.request_timeout_s, config.http_options.host) == (None, "127.0.0.1")
+        local_settings(config.applications[0].args)
