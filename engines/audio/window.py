@@ -1,6 +1,7 @@
 """A stretch of a recording that is transcribed in one piece."""
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 
@@ -70,9 +71,13 @@ class Window:
         boosts = np.minimum(boosts, loudest / np.maximum(peaks, 1e-9))
         return self.samples * (boosts * gain).repeat(FRAME)[: len(self.samples)]
 
+    @cached_property
+    def _speech_times(self) -> np.ndarray:
+        return self.start + np.flatnonzero(self.speech) * FRAME_SECONDS
+
     def speech_between(self, start: float, end: float) -> np.ndarray:
         """The start times of the speech frames between two times in the recording."""
-        times = self.start + np.flatnonzero(self.speech) * FRAME_SECONDS
+        times = self._speech_times
         return times[times.searchsorted(start - FRAME_SECONDS, "right") : times.searchsorted(end)]
 
     def seconds_of_speech(self, start: float, end: float) -> float:
