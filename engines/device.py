@@ -9,8 +9,14 @@ import torch
 from torch import Tensor
 
 from engines.errors import ConfigError
+from engines.settings import Settings
 
-DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
+_DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
+
+
+def dtype_of(settings: Settings) -> torch.dtype:
+    """The type of the tensors. An 8-bit precision is for matrix products only, and the rest is the device's usual."""
+    return _DTYPES.get(settings.precision, torch.float16 if settings.device == "cuda" else torch.float32)
 
 
 def open_device(name: str) -> torch.device:

@@ -3,6 +3,7 @@
 import asyncio
 import os
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any, Generic, Self
 
 import numpy as np
@@ -28,10 +29,14 @@ class Batcher(Generic[Item]):
         self._waiting: list[tuple[Item, asyncio.Future[Output | Exception]]] = []
         self._worker: asyncio.Task[None] | None = None
 
+    @property
+    def is_busy(self) -> bool:
+        return self._worker is not None and not self._worker.done()
+
     async def __call__(self, item: Item) -> Output:
         future = asyncio.get_running_loop().create_future()
         self._waiting.append((item, future))
-        if not self._worker or self._worker.done():
+        if not self.is_busy:
             self._worker = asyncio.create_task(self._work())
         return unwrap(await future)
 
@@ -57,7 +62,7 @@ class Embedded(Pipeline):
     async def run_stages(self, samples: np.ndarray, job: Job) -> Decoded:
         features = await self._features(samples)
         states = await self._encoder(features.tensor)
-        decoded = await self._decoder(states.tensor, job)
+        decoded = await self._decoder(states.tensor, replace(job, more_coming=self._encoder.is_busy))
         decoded.times.add(features.times)
         decoded.times.add(states.times)
         return decoded

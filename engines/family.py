@@ -49,6 +49,9 @@ class Family(Protocol):
 
     def encoder(self, device: torch.device, dtype: torch.dtype) -> nn.Module: ...
 
+    def round_to_fp8(self, encoder: nn.Module) -> None:
+        """Swap the encoder's large matrix products for FP8 ones."""
+
     def decoder(self) -> WindowDecoder:
         """Loaded and warmed up."""
 

@@ -45,7 +45,7 @@ class Limits(Section):
 class Settings(Section):
     model: str
     device: Literal["cpu", "cuda"]
-    precision: Literal["fp32", "fp16", "bf16"]
+    precision: Literal["fp32", "fp16", "bf16", "fp8"]
     encoder_backend: Literal["torch", "tensorrt"] = "torch"
     decoder_backend: Literal["torch", "tensorrt_llm"] = "torch"
     tensor_parallel: int = Field(1, ge=1)

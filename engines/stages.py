@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from engines.device import DTYPES, Stream, open_device, wait_for
+from engines.device import Stream, dtype_of, open_device, wait_for
 from engines.family import Family
 from engines.runtimes.encoders import serving_encoder
 from engines.settings import Settings
@@ -65,13 +65,13 @@ class BatchStage(Generic[Item]):
 
 def feature_stage(family: Family, settings: Settings) -> BatchStage[np.ndarray]:
     device = open_device(settings.device if settings.features.gpu else "cpu")
-    extract, dtype = family.feature_extractor(device), DTYPES[settings.precision]
+    extract, dtype = family.feature_extractor(device), dtype_of(settings)
     silence = np.zeros(family.window_samples, np.float32)
     return BatchStage("features", lambda clips: extract(clips).to(dtype), device, silence, settings.features.batch_size)
 
 
 def encoder_stage(family: Family, settings: Settings) -> BatchStage[Tensor]:
-    device, dtype = open_device(settings.device), DTYPES[settings.precision]
+    device, dtype = open_device(settings.device), dtype_of(settings)
     encoder = serving_encoder(family, settings)
 
     def encode(features: Sequence[Tensor]) -> Tensor:

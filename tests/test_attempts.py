@@ -27,7 +27,7 @@ def attempt():
         return Hypothesis(prompt, tokens, [logprob] * len(tokens), no_speech, np.eye(len(tokens), 1500), 0, 1)
 
     def run(script, doubtful=False, **options):
-        async def loop(search):
+        async def loop(search, more_coming):
             searches.append(search)
             return hypothesis(search, **script[min(len(searches), len(script)) - 1])
 

@@ -24,9 +24,7 @@ SETTINGS = local_settings({"model": "openai/whisper-tiny", "precision": "fp32", 
 @pytest.fixture(scope="module")
 def decoder():
     checkpoint = Checkpoint(SETTINGS.model)
-    return TorchDecoder(
-        checkpoint, Tokenizer(checkpoint), SETTINGS.decoder, torch.device(SETTINGS.device), torch.float32, World()
-    )
+    return TorchDecoder(checkpoint, Tokenizer(checkpoint), SETTINGS, World())
 
 
 @pytest.fixture(scope="module")

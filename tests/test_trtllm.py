@@ -106,7 +106,7 @@ def converted(checkpoint, ranks, folder):
 def rescoring(checkpoint, shards):
     tokenizer = Tokenizer(checkpoint)
     return RescoringDecoder(
-        checkpoint, tokenizer, CPU, torch.float32, lambda constrain: ShardSource(shards, tokenizer.end, constrain)
+        checkpoint, tokenizer, SETTINGS, lambda constrain: ShardSource(shards, tokenizer.end, constrain)
     )
 
 

@@ -2,14 +2,19 @@
 
 import asyncio
 import threading
+import time
 from collections.abc import Callable
 from concurrent.futures import Future
+from contextlib import suppress
 from functools import partial
-from queue import SimpleQueue
+from queue import Empty, SimpleQueue
 from typing import Generic, Protocol, TypeVar, runtime_checkable
 
 Request = TypeVar("Request")
 Result = TypeVar("Result")
+
+_LONGEST_WAIT = 0.25
+"""Seconds that steps wait for requests which were announced."""
 
 
 class SteppingDecoder(Protocol[Request, Result]):
@@ -31,10 +36,15 @@ class Remote(Protocol):
 
 
 class StepLoop(Generic[Request, Result]):
-    """Requests join and leave between steps. A failed step fails them all, and every later one."""
+    """Requests join and leave between steps. A failed step fails them all, and every later one.
 
-    def __init__(self, decoder: SteppingDecoder[Request, Result]) -> None:
+    A step of a few requests costs nearly as much as one of many, and takes that time from an encoder on the
+    same device. So while more requests are coming, steps wait until `worth_a_step` are here.
+    """
+
+    def __init__(self, decoder: SteppingDecoder[Request, Result], worth_a_step: int = 1) -> None:
         self._decoder = decoder
+        self._worth_a_step, self._waiting_until = worth_a_step, 0.0
         self._remote = decoder if isinstance(decoder, Remote) else None
         self._inbox: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
         self._pending: dict[Request, Future[Result]] = {}
@@ -42,8 +52,9 @@ class StepLoop(Generic[Request, Result]):
         self._thread = threading.Thread(target=self._run, name="decoder", daemon=True)
         self._thread.start()
 
-    async def __call__(self, request: Request) -> Result:
+    async def __call__(self, request: Request, more_coming: bool = False) -> Result:
         future: Future[Result] = Future()
+        self._waiting_until = time.monotonic() + _LONGEST_WAIT * more_coming
         self._inbox.put(partial(self._add, request, future))
         try:
             return await asyncio.wrap_future(future)
@@ -66,10 +77,10 @@ class StepLoop(Generic[Request, Result]):
     def _run(self) -> None:
         while True:
             try:
-                while not self._pending or not self._inbox.empty():
-                    if (message := self._inbox.get()) is None:
-                        return
-                    message()
+                with suppress(Empty):
+                    while message := self._inbox.get(timeout=self._patience()):
+                        message()
+                    return
                 for request, result in self._decoder.step():
                     if isinstance(result, Exception):
                         self._pending.pop(request).set_exception(result)
@@ -79,6 +90,11 @@ class StepLoop(Generic[Request, Result]):
                 self._failure = error
                 while self._pending:
                     self._pending.popitem()[1].set_exception(error)
+
+    def _patience(self) -> float | None:
+        if not self._pending:
+            return None
+        return max(0, self._waiting_until - time.monotonic()) * (len(self._pending) < self._worth_a_step)
 
     def _add(self, request: Request, future: Future[Result]) -> None:
         if not future.set_running_or_notify_cancel():

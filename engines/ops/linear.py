@@ -1,15 +1,24 @@
 """Linear layers with their weights laid out for the device."""
 
+from importlib import import_module
+
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import linear
+from torch.nn.functional import gelu, linear
 
 
-def project(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+class GeluLinear(nn.Linear):
+    """One module, so that it can be swapped for a kernel that does both."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return gelu(super().forward(x))
+
+
+def project(x: Tensor, weight: Tensor, bias: Tensor | None = None, with_gelu: bool = False) -> Tensor:
     """torch's `linear`, but through oneDNN on a CPU. The default, MKL, is three times slower on AMD's."""
     if _suits_onednn(x):
-        return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
-    return linear(x, weight, bias)
+        return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "gelu" if with_gelu else "none", [], "none")
+    return gelu(linear(x, weight, bias)) if with_gelu else linear(x, weight, bias)
 
 
 def _suits_onednn(tensor: Tensor) -> bool:
@@ -20,15 +29,29 @@ class PackedLinear(nn.Module):
     def __init__(self, source: nn.Linear, rows: int) -> None:
         super().__init__()
         self._weight = torch.ops.mkldnn._reorder_linear_weight(source.weight, rows)
-        self._bias = source.bias
+        self._bias, self._with_gelu = source.bias, isinstance(source, GeluLinear)
 
     def forward(self, x: Tensor) -> Tensor:
-        return project(x, self._weight, self._bias)
+        return project(x, self._weight, self._bias, self._with_gelu)
+
+
+class GpuLinear(nn.Module):
+    def __init__(self, source: nn.Linear, with_gelu: bool) -> None:
+        super().__init__()
+        self.weight, self.bias, self._with_gelu = source.weight, source.bias, with_gelu
+        self._linear = import_module("engines.ops.kernels").linear
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self._linear(x, self.weight, self.bias, self._with_gelu)
 
 
 def pack_linears(network: nn.Module, rows: int) -> None:
     """Swap each nn.Linear for the fastest equal, for inputs of about so many rows."""
     for parent in list(network.modules()):
         for name, child in parent.named_children():
-            if type(child) is nn.Linear and _suits_onednn(child.weight):
+            if not isinstance(child, nn.Linear) or type(child) not in (nn.Linear, GeluLinear):
+                continue
+            if child.weight.is_cuda:
+                setattr(parent, name, GpuLinear(child, isinstance(child, GeluLinear)))
+            elif _suits_onednn(child.weight):
                 setattr(parent, name, PackedLinear(child, rows))

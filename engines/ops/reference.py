@@ -9,18 +9,29 @@ from torch.nn.functional import layer_norm, scaled_dot_product_attention
 from engines.ops.linear import project
 
 
-def add_norm(stream: Tensor, update: Tensor, norm: nn.LayerNorm) -> tuple[Tensor, Tensor]:
+def add_norm(
+    stream: Tensor, update: Tensor, norm: nn.LayerNorm, dtype: torch.dtype | None = None
+) -> tuple[Tensor, Tensor]:
     """The residual stream with `update` added, and its normalised copy."""
     stream = stream + update
-    return stream, layer_norm(stream, norm.normalized_shape, norm.weight, norm.bias, norm.eps)
+    normed = layer_norm(stream, norm.normalized_shape, norm.weight, norm.bias, norm.eps)
+    return stream, normed.to(dtype) if dtype else normed
 
 
-def attend_to_past(query: Tensor, cache: Tensor, origins: Tensor, positions: Tensor) -> Tensor:
-    """Self-attention of each lane over its positions so far.
+def project_heads(x: Tensor, weights: Tensor) -> Tensor:
+    """A linear layer for each head. x: (lanes, heads, inputs). weights: (heads, outputs, inputs)."""
+    result = x.new_empty(len(x), *weights.shape[:2])
+    torch.bmm(x.transpose(0, 1), weights.mT, out=result.transpose(0, 1))
+    return result
 
-    query: (lanes, heads, head_dim). cache: (slots, context, 2, heads, head_dim), keys then values.
+
+def attend_to_past(qkv: Tensor, cache: Tensor, slots: Tensor, origins: Tensor, positions: Tensor) -> Tensor:
+    """Self-attention of each lane over its positions so far, after its own key and value are put in its slot.
+
+    qkv: (lanes, 3, heads, head_dim). cache: (slots, context, 2, heads, head_dim), keys then values.
     origins: (lanes, context), the slot that holds each position, so that beams share their past.
     """
+    query, cache[slots, positions] = qkv[:, 0], qkv[:, 1:]
     past = torch.arange(int(positions.max()) + 1, device=query.device)
     cells = origins[:, : len(past)] * cache.shape[1] + past
     visible = past <= positions[:, None]
@@ -34,7 +45,7 @@ def attend_to_past(query: Tensor, cache: Tensor, origins: Tensor, positions: Ten
 def attend_to_audio(query: Tensor, audio: Tensor, windows: Tensor, scale: float) -> Tensor:
     """Attention in which a window's encoder output is both the keys and the values of every head.
 
-    query: (heads, lanes, width). audio: (slots, frames, width).
+    query: (lanes, heads, width). audio: (slots, frames, width).
     windows: (lanes,), each lane's row of `audio`. A lane with -1 is idle, and its result is undefined.
     """
     result = torch.zeros_like(query)
@@ -42,6 +53,19 @@ def attend_to_audio(query: Tensor, audio: Tensor, windows: Tensor, scale: float)
     for window, run in groupby(windows.tolist()):
         lanes = slice(start, start := start + len(list(run)))
         if window >= 0:
-            weights = project(query[:, lanes].flatten(0, 1) * scale, audio[window]).softmax(-1)
-            result[:, lanes] = project(weights, audio[window].T).unflatten(0, (len(query), -1))
+            weights = project(query[lanes].flatten(0, 1) * scale, audio[window]).softmax(-1)
+            result[lanes] = project(weights, audio[window].T).unflatten(0, (-1, query.shape[1]))
     return result
+
+
+def to_fp8(x: Tensor, gain: float) -> Tensor:
+    most = torch.finfo(torch.float8_e4m3fn).max
+    return (x * gain).clamp_(-most, most).to(torch.float8_e4m3fn)
+
+
+def fp8_linear(
+    x: Tensor, weight: Tensor, scale: Tensor, bias: Tensor, with_gelu: bool, output_gain: float | None
+) -> Tensor:
+    """x and weight are FP8, and `scale` undoes their gains. The result is FP8 if it has a gain, else as the bias."""
+    result = project(x.float(), weight.float() * scale, bias.float(), with_gelu)
+    return to_fp8(result, output_gain) if output_gain else result.to(bias.dtype)

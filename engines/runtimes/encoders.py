@@ -8,18 +8,18 @@ from typing import Literal
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from engines import clip
 from engines.backends import require
 from engines.cache import EngineCache, platform
-from engines.device import DTYPES, open_device
+from engines.device import dtype_of, open_device
 from engines.errors import ConfigError
 from engines.family import Family
 from engines.ops.linear import pack_linears
 from engines.runtimes import tensorrt
 from engines.runtimes.differences import Difference, difference
-from engines.runtimes.graphed import Graphed
+from engines.runtimes.graphed import graphed
 from engines.runtimes.onnx import OnnxGraph, Profile, export
 from engines.runtimes.taps import OUTPUT, Tapped, tensor_shapes
 from engines.settings import Settings
@@ -32,13 +32,20 @@ START_UP_TOLERANCE = 0.05
 _CPU = torch.device("cpu")
 
 
+def torch_encoder(family: Family, settings: Settings) -> nn.Module:
+    module = family.encoder(open_device(settings.device), dtype_of(settings))
+    if settings.precision == "fp8":
+        family.round_to_fp8(module)
+    return module
+
+
 def serving_encoder(family: Family, settings: Settings) -> Callable[[Tensor], Tensor]:
-    device, dtype = open_device(settings.device), DTYPES[settings.precision]
     if settings.encoder_backend == "torch":
-        module = family.encoder(device, dtype)
+        module = torch_encoder(family, settings)
         pack_linears(module, rows=1024)
-        small = [(size, *family.feature_shape) for size in range(min(3, settings.encoder.batch_size), 0, -1)]
-        return Graphed(module, small) if device.type == "cuda" else module
+        return (
+            graphed(module, settings.encoder.batch_size, family.feature_shape) if settings.device == "cuda" else module
+        )
     run = runner(family, settings, settings.encoder_backend, [OUTPUT])
     check(family, settings, run)
     return lambda features: run(features)[OUTPUT]
@@ -60,7 +67,7 @@ def compare(
     device = open_device(settings.device)
     with torch.no_grad():
         features = family.feature_extractor(device)([samples[: family.window_samples]])
-        results = run(features.to(DTYPES[settings.precision]))
+        results = run(features.to(dtype_of(settings)))
         expected = Tapped(family.encoder(device, torch.float32), names)(features)
     differences = [difference(name, results[name], truth) for name, truth in zip(names, expected, strict=True)]
     torch.cuda.empty_cache()
@@ -78,7 +85,7 @@ def runner(family: Family, settings: Settings, backend: Backend, names: Sequence
     if backend == "onnx":
         with TemporaryDirectory() as folder:
             return OnnxGraph(_exported(family, settings, names, Path(folder)))
-    module = Tapped(family.encoder(open_device(settings.device), DTYPES[settings.precision]), names)
+    module = Tapped(torch_encoder(family, settings), names)
     return lambda features: dict(zip(names, module(features), strict=True))
 
 
@@ -107,8 +114,8 @@ def _profile(family: Family, settings: Settings) -> Profile:
 
 def _exported(family: Family, settings: Settings, names: Sequence[str], folder: Path) -> Path:
     require("onnxscript", "Exporting the encoder")
-    if settings.precision == "bf16":
-        raise ConfigError("precision: the ONNX graph is fp16 or fp32, not bf16")
+    if settings.precision in ("bf16", "fp8"):
+        raise ConfigError(f"precision: the ONNX graph is fp16 or fp32, not {settings.precision}")
     path = folder / "encoder.onnx"
-    export(family.encoder(_CPU, DTYPES[settings.precision]), _profile(family, settings), names, path)
+    export(family.encoder(_CPU, dtype_of(settings)), _profile(family, settings), names, path)
     return path

@@ -1,6 +1,6 @@
-"""CUDA graphs for an encoder's small batches, whose kernels run faster than Python can launch them."""
+"""CUDA graphs for an encoder, so that a batch costs the host one launch however busy Python is."""
 
-from collections.abc import Iterable
+from collections.abc import Callable
 
 import torch
 from torch import Tensor, nn
@@ -8,11 +8,15 @@ from torch import Tensor, nn
 from engines.device import Captured
 
 
-class Graphed:
-    def __init__(self, module: nn.Module, shapes: Iterable[tuple[int, ...]]) -> None:
-        self._module, like, pool = module, next(module.parameters()), torch.cuda.graph_pool_handle()
-        self._graphs = {shape: Captured(module, like.new_zeros(shape), pool) for shape in shapes}
+def graphed(module: nn.Module, batch_size: int, shape: tuple[int, ...]) -> Callable[[Tensor], Tensor]:
+    """Graphs are for powers of two, and other sizes are run as a sum of those."""
+    like, pool = next(module.parameters()), torch.cuda.graph_pool_handle()
+    sizes = [1 << bit for bit in reversed(range(batch_size.bit_length()))]
+    graphs = {size: Captured(module, like.new_zeros(size, *shape), pool) for size in sizes}
 
-    def __call__(self, features: Tensor) -> Tensor:
-        graph = self._graphs.get(tuple(features.shape))
-        return graph(features).clone() if graph else self._module(features)
+    def run(features: Tensor) -> Tensor:
+        parts = features.split([size for size in sizes if size & len(features)])
+        states = [graphs[len(part)](part).clone() for part in parts]
+        return torch.cat(states) if len(states) > 1 else states[0]
+
+    return run

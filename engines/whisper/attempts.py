@@ -60,11 +60,12 @@ class WhisperDecoder:
 
     async def __call__(self, states: Tensor, job: Job) -> Decoded:
         asked = job.options.temperature
-        attempts, times = [], StageTimes()
+        attempts: list[Attempt] = []
+        times = StageTimes()
         retries = [retry for retry in RETRY_TEMPERATURES if retry > asked]
         for temperature in (asked, *(retries[1:2] if job.doubtful else retries)):
             search = self._search(states, job, temperature)
-            hypothesis = await self._loop(search)
+            hypothesis = await self._loop(search, job.more_coming and not attempts)
             times.record("decoder", hypothesis.seconds, hypothesis.batch)
             attempts.append(self._judge(hypothesis, job, temperature))
             if self._benchmark_tokens:

@@ -28,6 +28,12 @@ class Folded(nn.Linear):
     """A projection whose weights are applied head by head, and so must stay a plain matrix."""
 
 
+def _move_value_bias(_: nn.Module, weights: dict[str, Tensor], at: str, *_rest: object) -> None:
+    """Attention's weights sum to one, so the values' bias comes through whole and can join the output's."""
+    value_bias, bias = weights.pop(f"{at}v_proj.bias"), weights[f"{at}out_proj.bias"]
+    weights[f"{at}out_proj.bias"] = torch.addmv(bias, weights[f"{at}out_proj.weight"], value_bias)
+
+
 class CrossAttention(nn.Module):
     """Attends to the encoder output itself, so no keys or values are projected or stored.
 
@@ -41,8 +47,9 @@ class CrossAttention(nn.Module):
         self.scale = self.head_dim**-0.5
         self.q_proj = nn.Linear(width, width)
         self.k_proj = Folded(width, width, bias=False)
-        self.v_proj = Folded(width, width)
+        self.v_proj = Folded(width, width, bias=False)
         self.out_proj = nn.Linear(width, width)
+        self.register_load_state_dict_pre_hook(_move_value_bias)
 
     @property
     def key_weights(self) -> Tensor:
@@ -50,12 +57,10 @@ class CrossAttention(nn.Module):
         return self.k_proj.weight.unflatten(0, (-1, self.head_dim))
 
     def forward(self, x: Tensor, audio: Tensor, windows: Tensor) -> tuple[Tensor, Tensor]:
-        query = self.q_proj(x).unflatten(-1, (-1, self.head_dim))
-        mixed = ops_for(x).attend_to_audio(query.transpose(0, 1) @ self.key_weights, audio, windows, self.scale)
-        values = mixed @ self.v_proj.weight.unflatten(0, (-1, self.head_dim)).mT
-        biased = torch.empty_like(query)
-        torch.add(values.transpose(0, 1), self.v_proj.bias.view(-1, self.head_dim), out=biased)
-        return self.out_proj(biased.flatten(1)), query
+        ops, query = ops_for(x), self.q_proj(x).unflatten(-1, (-1, self.head_dim))
+        mixed = ops.attend_to_audio(ops.project_heads(query, self.key_weights.mT), audio, windows, self.scale)
+        values = ops.project_heads(mixed, self.v_proj.weight.unflatten(0, (-1, self.head_dim)))
+        return self.out_proj(values.flatten(1)), query
 
 
 class DecoderLayer(Layer):
@@ -69,8 +74,7 @@ class DecoderLayer(Layer):
     ) -> tuple[Tensor, Tensor, Tensor]:
         stream, x = self.self_attn_layer_norm(stream, update)
         qkv = self.self_attn.project(x)
-        past[lanes.slots, lanes.positions] = qkv[:, 1:]
-        mixed = ops_for(x).attend_to_past(qkv[:, 0], past, lanes.origins, lanes.positions).flatten(1)
+        mixed = ops_for(x).attend_to_past(qkv, past, lanes.slots, lanes.origins, lanes.positions).flatten(1)
         stream, x = self.encoder_attn_layer_norm(stream, self.self_attn.out_proj(mixed))
         update, query = self.encoder_attn(x, audio, lanes.windows)
         stream, x = self.final_layer_norm(stream, update)

@@ -9,11 +9,11 @@ from torch import Tensor
 
 from engines.decoding.graphs import EagerRunner, GraphRunner
 from engines.decoding.scheduler import Plan, Scheduler, Sequence
-from engines.device import Download, Stream, upload
+from engines.device import Download, Stream, open_device, upload
 from engines.errors import ConfigError
 from engines.options import MAX_BEAM_SIZE
 from engines.parallel.world import World
-from engines.settings import InFlightBatching
+from engines.settings import Settings
 from engines.whisper.beams import advance_beams
 from engines.whisper.checkpoint import Checkpoint
 from engines.whisper.decoder import Lanes
@@ -43,20 +43,13 @@ class TorchDecoder:
     A step therefore decides everything on the device, and treats searches that have ended as idle.
     """
 
-    def __init__(
-        self,
-        checkpoint: Checkpoint,
-        tokenizer: Tokenizer,
-        settings: InFlightBatching,
-        device: torch.device,
-        dtype: torch.dtype,
-        world: World,
-    ) -> None:
+    def __init__(self, checkpoint: Checkpoint, tokenizer: Tokenizer, settings: Settings, world: World) -> None:
+        device = open_device(settings.device)
         shape, self._tokenizer, self._device = checkpoint.shape, tokenizer, device
-        self._network = LoadedDecoder(checkpoint, device, dtype, world)
-        slots = settings.batch_size
+        self._network = LoadedDecoder(checkpoint, settings, world)
+        slots = settings.decoder.batch_size
         if device.type == "cuda":
-            slots = world.least(min(slots, self._slots_that_fit(settings.gpu)))
+            slots = world.least(min(slots, self._slots_that_fit(settings.decoder.gpu)))
         self._cache = self._network.cache(slots + 1)
         self._state = Slots(slots, shape.max_target_positions, tokenizer, device)
         self._rules = Rules(tokenizer, checkpoint.suppressed_tokens, device)
@@ -123,7 +116,7 @@ class TorchDecoder:
     def _launch(self, plan: Plan[_Entry]) -> None:
         for entry in plan.admitted:
             entry.admitted_at = time.perf_counter()
-            self._cache.audio[entry.slots[0]].copy_(entry.search.states, non_blocking=True)
+            self._cache.admit(entry.slots[0], entry.search.states)
         if plan.admitted:
             self._state.assign([(entry.search, entry.slots) for entry in plan.admitted])
         logprobs = self._run(plan)

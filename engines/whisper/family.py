@@ -5,10 +5,11 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from torch import nn
 
 from engines import clip
 from engines.decoding.loop import StepLoop, SteppingDecoder
-from engines.device import DTYPES, open_device
+from engines.device import dtype_of, open_device
 from engines.errors import ConfigError, InputError
 from engines.languages import NAMES
 from engines.options import Options
@@ -20,6 +21,7 @@ from engines.whisper.checkpoint import Checkpoint
 from engines.whisper.encoder import Encoder
 from engines.whisper.engine import TorchDecoder
 from engines.whisper.features import HOP, LogMel
+from engines.whisper.fp8 import round_to_fp8
 from engines.whisper.search import Hypothesis, Search
 from engines.whisper.tokenizer import Tokenizer
 from engines.whisper.trtllm.build import engine_folder
@@ -70,27 +72,30 @@ class Whisper:
     def encoder(self, device: torch.device, dtype: torch.dtype) -> Encoder:
         return self._checkpoint.load(Encoder, "encoder", device, dtype)
 
+    def round_to_fp8(self, encoder: nn.Module) -> None:
+        round_to_fp8(encoder)
+
     def decoder(self) -> WhisperDecoder:
         settings, context = self._settings, self._checkpoint.shape.max_target_positions
         if settings.decoder_backend == "tensorrt_llm":
             self.build_decoder()  # Once, and outside MPI, before the ranks look for it.
         stepping: SteppingDecoder[Search, Hypothesis]
         stepping = RankGroup(settings) if settings.uses_ranks else self.stepping_decoder(World())
-        return WhisperDecoder(StepLoop(stepping), self._tokenizer, context, settings.benchmark_tokens)
+        loop = StepLoop(stepping, worth_a_step=settings.decoder.batch_size * 3 // 4)
+        return WhisperDecoder(loop, self._tokenizer, context, settings.benchmark_tokens)
 
     def build_decoder(self) -> Path:
         return engine_folder(self._checkpoint, self._settings)
 
     def stepping_decoder(self, world: World) -> SteppingDecoder[Search, Hypothesis]:
         settings, checkpoint, tokenizer = self._settings, self._checkpoint, self._tokenizer
-        device, dtype = open_device(settings.device), DTYPES[settings.precision]
         if settings.decoder_backend == "torch":
-            return TorchDecoder(checkpoint, tokenizer, settings.decoder, device, dtype, world)
+            return TorchDecoder(checkpoint, tokenizer, settings, world)
         executor = partial(Executor, self.build_decoder(), settings.decoder.gpu, tokenizer.end, world)
         if world.rank:
             return Follower(executor(lambda _, logits: logits))
-        decoder = RescoringDecoder(checkpoint, tokenizer, device, dtype, executor)
-        decoder.check(self.clip_search(device, dtype))
+        decoder = RescoringDecoder(checkpoint, tokenizer, settings, executor)
+        decoder.check(self.clip_search(open_device(settings.device), dtype_of(settings)))
         return decoder
 
     def clip_search(self, device: torch.device, dtype: torch.dtype) -> Search:

@@ -2,10 +2,11 @@
 
 from typing import NamedTuple
 
+import torch
 from torch import Tensor, nn
-from torch.nn.functional import gelu
 
 from engines.ops import ops_for
+from engines.ops.linear import GeluLinear
 
 
 class Normed(NamedTuple):
@@ -14,8 +15,10 @@ class Normed(NamedTuple):
 
 
 class AddNorm(nn.LayerNorm):
+    normed_dtype: torch.dtype | None = None
+
     def forward(self, stream: Tensor, update: Tensor) -> Normed:  # type: ignore[override]
-        return Normed(*ops_for(stream).add_norm(stream, update, self))
+        return Normed(*ops_for(stream).add_norm(stream, update, self, self.normed_dtype))
 
 
 class SelfAttention(nn.Module):
@@ -41,8 +44,8 @@ class Layer(nn.Module):
         self.self_attn_layer_norm = AddNorm(width)
         self.self_attn = SelfAttention(width, heads)
         self.final_layer_norm = AddNorm(width)
-        self.fc1 = nn.Linear(width, hidden)
+        self.fc1 = GeluLinear(width, hidden)
         self.fc2 = nn.Linear(hidden, width)
 
     def feed_forward(self, x: Tensor) -> Tensor:
-        return self.fc2(gelu(self.fc1(x)))
+        return self.fc2(self.fc1(x))

@@ -3,17 +3,20 @@
 import torch
 from torch import Tensor
 
+from engines.device import dtype_of, open_device
 from engines.ops.linear import pack_linears
 from engines.parallel.world import World
+from engines.settings import Settings
 from engines.whisper.alignment import attention_map
+from engines.whisper.cache import Cache
 from engines.whisper.checkpoint import Checkpoint
 from engines.whisper.decoder import Decoder, Lanes
 from engines.whisper.sharding import keep_own_shard, sum_over_ranks
-from engines.whisper.slots import Cache
 
 
 class LoadedDecoder:
-    def __init__(self, checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype, world: World) -> None:
+    def __init__(self, checkpoint: Checkpoint, settings: Settings, world: World) -> None:
+        device, dtype = open_device(settings.device), dtype_of(settings)
         self._shape, self._world = checkpoint.shape, world
         self._module = checkpoint.load(Decoder, "decoder", device, dtype)
         keep_own_shard(self._module, world)

@@ -1,4 +1,4 @@
-"""The decoder's preallocated memory. Everything a step needs is here, on the device."""
+"""The state of the searches in the decoder. Everything a step needs is here, on the device."""
 
 from collections.abc import Sequence
 
@@ -7,27 +7,8 @@ import torch
 from torch import Tensor
 
 from engines.device import upload
-from engines.whisper.checkpoint import Shape
 from engines.whisper.search import DETECT, Search
 from engines.whisper.tokenizer import Tokenizer
-
-
-class Cache:
-    """The large tensors, with a row for each slot."""
-
-    def __init__(self, shape: Shape, heads: int, aligned_heads: int, slots: int, like: Tensor) -> None:
-        context, head_dim = shape.max_target_positions, shape.d_model // shape.decoder_attention_heads
-        self.audio = like.new_empty(slots, shape.max_source_positions, shape.d_model)
-        self.past = like.new_empty(shape.decoder_layers, slots, context, 2, heads, head_dim)
-        self.queries = like.new_empty(slots, context, aligned_heads, head_dim)
-
-    def check_fits(self, states: Tensor) -> None:
-        if states.shape != self.audio.shape[1:]:
-            raise ValueError(f"Encoder output of shape {tuple(states.shape)} does not fit this decoder")
-
-    @property
-    def nbytes(self) -> int:
-        return self.audio.nbytes + self.past.nbytes + self.queries.nbytes
 
 
 class Slots:

@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from engines.cache import EngineCache, platform
-from engines.device import DTYPES
+from engines.device import dtype_of
 from engines.errors import ConfigError
 from engines.options import MAX_BEAM_SIZE
 from engines.settings import Settings
@@ -40,7 +40,7 @@ _RENAMES = {
 def engine_folder(checkpoint: Checkpoint, settings: Settings) -> Path:
     """From the cache, or built into it."""
     cache, built_on = EngineCache(settings.engine_cache), platform(f"tensorrt_llm {version('tensorrt_llm')}")
-    dtype, flags = DTYPES[settings.precision], build_flags(checkpoint.shape, settings)
+    dtype, flags = dtype_of(settings), build_flags(checkpoint.shape, settings)
 
     def build(folder: Path) -> None:
         with TemporaryDirectory() as converted, cache.timings(built_on) as (timings_in, timings_out):
@@ -56,7 +56,7 @@ def engine_folder(checkpoint: Checkpoint, settings: Settings) -> Path:
 
 
 def build_flags(shape: Shape, settings: Settings) -> dict[str, Any]:
-    context, dtype = shape.max_target_positions, _type_name(DTYPES[settings.precision])
+    context, dtype = shape.max_target_positions, _type_name(dtype_of(settings))
     return {
         "max_batch_size": settings.decoder.batch_size,
         "max_beam_width": MAX_BEAM_SIZE,

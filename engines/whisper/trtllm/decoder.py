@@ -13,9 +13,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from engines.device import Download, upload
+from engines.device import Download, open_device, upload
 from engines.errors import ConfigError
 from engines.parallel.world import World
+from engines.settings import Settings
 from engines.whisper.checkpoint import Checkpoint
 from engines.whisper.decoder import Lanes
 from engines.whisper.network import LoadedDecoder
@@ -58,12 +59,12 @@ class RescoringDecoder:
         self,
         checkpoint: Checkpoint,
         tokenizer: Tokenizer,
-        device: torch.device,
-        dtype: torch.dtype,
+        settings: Settings,
         open_source: Callable[[Constrain], TokenSource],
     ) -> None:
+        device = open_device(settings.device)
         self._tokenizer, self._device, self._context = tokenizer, device, checkpoint.shape.max_target_positions
-        self._network = LoadedDecoder(checkpoint, device, dtype, World())
+        self._network = LoadedDecoder(checkpoint, settings, World())
         self._cache = self._network.cache(1)
         self._rules = Rules(tokenizer, checkpoint.suppressed_tokens, device)
         self._sample = Sampler(tokenizer.size, device)
@@ -128,7 +129,7 @@ class RescoringDecoder:
 
     def _read(self, states: Tensor, tokens: list[int]) -> tuple[Tensor, Tensor]:
         """The logits after each token, and the queries that align it."""
-        self._cache.audio[0].copy_(states)
+        self._cache.admit(0, states)
         ids, positions = upload([tokens, range(len(tokens))], self._device)
         zeros = torch.zeros_like(ids)
         origins = zeros.new_zeros(len(tokens), self._context)
