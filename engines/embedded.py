@@ -9,6 +9,7 @@ from typing import Any, Generic, Self
 import numpy as np
 import torch
 
+from engines.audio.reader import reading_cores
 from engines.family import open_family
 from engines.options import Job
 from engines.pipeline import Pipeline
@@ -52,12 +53,13 @@ class Batcher(Generic[Item]):
 class Embedded(Pipeline):
     def __init__(self, settings: Settings) -> None:
         self.settings, family = settings, open_family(settings)
+        # First, so that the reader's workers start while the model loads.
+        super().__init__(family, settings, self.run_stages, reading_cores(settings))
         if settings.device == "cuda":
-            torch.set_num_threads(1)  # Recordings are read side by side, each on one core.
+            torch.set_num_threads(1)  # The other cores are the reader's.
         self._features = Batcher(feature_stage(family, settings))
         self._encoder = Batcher(encoder_stage(family, settings))
         self._decoder = family.decoder()
-        super().__init__(family, settings, self.run_stages, reading_threads=min(os.cpu_count() or 1, 8))
 
     async def run_stages(self, samples: np.ndarray, job: Job) -> Decoded:
         features = await self._features(samples)
@@ -72,3 +74,4 @@ class Embedded(Pipeline):
 
     def __exit__(self, *_: object) -> None:
         self._decoder.close()
+        self._reader.close()

@@ -3,8 +3,7 @@
 import asyncio
 import time
 import zlib
-from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import AsyncGenerator, Awaitable, Callable
 from contextlib import aclosing
 from dataclasses import replace
 
@@ -12,9 +11,8 @@ import numpy as np
 
 from engines import seams
 from engines.audio.container import Upload
-from engines.audio.cutter import Cutter
-from engines.audio.decode import decode
-from engines.audio.speech import SpeechDetector, all_speech
+from engines.audio.reader import Reader
+from engines.audio.reading import Rules
 from engines.audio.window import FRAME_SECONDS, Window
 from engines.family import Family
 from engines.options import Job, Options
@@ -36,8 +34,7 @@ class Pipeline:
         self._limits = settings.limits
         self._stages = stages
         self._extra_passes = 0 if settings.benchmark_tokens else _MOST_EXTRA_PASSES
-        self._detect = SpeechDetector()
-        self._readers = ThreadPoolExecutor(reading_threads, "audio")
+        self._reader = Reader(reading_threads)
         self._room = asyncio.Semaphore(settings.windows_in_flight)
 
     async def transcribe(self, upload: Upload, options: Options) -> Transcript:
@@ -50,23 +47,24 @@ class Pipeline:
     async def stream(self, upload: Upload, options: Options) -> AsyncGenerator[Transcript, None]:
         """A part for each window as soon as it and those before it are done, then one with the duration."""
         self._family.check(options)
-        cutter = Cutter(self._family.window_samples, options.chunking)
-        detect = self._detect if options.chunking.threshold else all_speech
-        cuts = cutter(detect(decode(upload, self._limits.audio_hours * 3600)))
+        rules = Rules(self._family.window_samples, options.chunking, self._limits.audio_hours * 3600)
         # The limit on windows under way bounds memory, and leaves room for other requests.
         turns = asyncio.Semaphore(self._limits.windows_per_request)
         started: asyncio.Queue[tuple[Window, asyncio.Task[Transcript]] | None] = asyncio.Queue()
         tasks: set[asyncio.Task[Transcript]] = set()
-        reading = StageTimes()
+        last = Transcript()
 
         async def start_windows() -> None:
             first = None
-            async for window in self._read(cuts, reading):
-                await turns.acquire()
-                task = asyncio.create_task(self._transcribe_window(window, options, first))
-                first = first or task
-                tasks.add(task)
-                started.put_nowait((window, task))
+            async with aclosing(self._reader(upload, rules, last.times)) as steps:
+                async for step in steps:
+                    last.duration = step.duration or 0.0
+                    for window in step.windows:
+                        await turns.acquire()
+                        task = asyncio.create_task(self._transcribe_window(window, options, first))
+                        first = first or task
+                        tasks.add(task)
+                        started.put_nowait((window, task))
 
         starter = asyncio.create_task(start_windows())
         starter.add_done_callback(lambda _: started.put_nowait(None))
@@ -84,23 +82,10 @@ class Pipeline:
                 earlier = part.segments or earlier
                 yield part
             await starter
-            yield Transcript([], cutter.seconds_read, reading)
+            yield last
         finally:
             for unfinished in (starter, *tasks):
                 unfinished.cancel()
-
-    async def _read(self, cuts: Iterator[list[Window]], times: StageTimes) -> AsyncIterator[Window]:
-        def read(asked: float) -> list[Window] | None:
-            start = time.perf_counter()
-            windows = next(cuts, None)
-            times.record("queue", start - asked)
-            times.record("features", time.perf_counter() - start)
-            return windows
-
-        loop = asyncio.get_running_loop()
-        while (windows := await loop.run_in_executor(self._readers, read, time.perf_counter())) is not None:
-            for window in windows:
-                yield window
 
     async def _transcribe_window(
         self, window: Window, options: Options, first: asyncio.Task[Transcript] | None

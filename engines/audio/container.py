@@ -3,13 +3,14 @@
 import io
 import re
 import struct
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import av
 import numpy as np
 from av.container import InputContainer
-from av.stream import Disposition
+from av.stream import Discard, Disposition
 
 from engines.errors import InputError
 
@@ -59,6 +60,9 @@ def open_container(upload: Upload) -> InputContainer:
     # With no protocol allowed, a playlist can name neither another file nor a URL.
     options, format = {"protocol_whitelist": "none"}, None
     if upload.data[:4].tobytes() == b"RIFF":
+        if upload.data[8:12].tobytes() == b"WAVE":
+            # FFmpeg would search 32 packets for another codec disguised as PCM, which takes up to 30 ms.
+            options["max_probe_packets"] = "4"
         if _wav_understates_length(upload.data):
             options["ignore_length"] = "1"
     elif format := _TELEPHONE_FORMATS.get(upload.extension):
@@ -84,6 +88,14 @@ def speech_tracks(container: InputContainer) -> list[av.AudioStream]:
         and not track.disposition & _ALTERNATIVE
     ]
     return [main, *others][:_MOST_TRACKS]
+
+
+def packets(container: InputContainer, track: int) -> Iterator["av.Packet[av.AudioStream]"]:
+    """One track's packets. FFmpeg is told to pass over the others, which in a video are most of the bytes."""
+    for stream in container.streams:
+        if stream.index != track:
+            stream.discard = Discard.all
+    return container.demux(cast(av.AudioStream, container.streams[track]))
 
 
 def _wav_understates_length(data: np.ndarray) -> bool:

@@ -1,7 +1,7 @@
 """Silero VAD's network, from the weights in its package, arranged to score many frames at once.
 
-Its convolutions see only four steps a frame, which runtimes handle badly. As dense matrices over all
-frames they take a third of the time.
+Its convolutions see only four steps a frame, which runtimes handle badly. As one matrix product for each step,
+over all frames, they take a quarter of the time.
 """
 
 from importlib.metadata import distribution
@@ -10,25 +10,32 @@ import numpy as np
 import torch
 from safetensors.torch import load_file
 from torch import Tensor, nn
-from torch.nn.functional import conv1d, pad
 
 from engines.ops.linear import pack_linears
 
-State = tuple[Tensor, Tensor] | None
+State = np.ndarray | None
 
 _FFT_SIZE = 256
 _STRIDES = {"conv1": 1, "conv2": 2, "conv3": 2, "conv4": 1}
 
 
-def _dense(weight: Tensor, bias: Tensor, steps: int, stride: int) -> nn.Linear:
-    """A padded convolution as one matrix, on inputs that are flattened step by step."""
-    basis = torch.eye(steps * weight.shape[1]).unflatten(1, (steps, -1)).mT
-    response = conv1d(basis, weight, stride=stride, padding=1).mT
-    layer = nn.Linear(len(basis), response[0].numel(), device="meta")
-    layer.load_state_dict(
-        {"weight": response.flatten(1).T.contiguous(), "bias": bias.repeat(response.shape[1])}, assign=True
-    )
-    return layer.requires_grad_(False)
+class _Convolution(nn.Module):
+    """Three steps wide, padded, and with a ReLU, on inputs that are flattened step by step."""
+
+    def __init__(self, weight: Tensor, bias: Tensor, steps: int, stride: int) -> None:
+        super().__init__()
+        self._columns, self._products = [], nn.ModuleList()
+        for middle in range(0, steps, stride):
+            first, stop = max(middle - 1, 0), min(middle + 2, steps)
+            taps = weight[..., first - middle + 1 : stop - middle + 1].mT.flatten(1).contiguous()
+            product = nn.Linear(taps.shape[1], len(taps), device="meta")
+            product.load_state_dict({"weight": taps, "bias": bias}, assign=True)
+            self._products.append(product.requires_grad_(False))
+            self._columns.append(slice(first * weight.shape[1], stop * weight.shape[1]))
+
+    def forward(self, x: Tensor) -> Tensor:
+        steps = [product(x[:, columns]) for product, columns in zip(self._products, self._columns, strict=True)]
+        return torch.cat(steps, 1).relu_()
 
 
 class Silero:
@@ -38,19 +45,20 @@ class Silero:
         self._taper = torch.hann_window(_FFT_SIZE)
         self._encoder, steps = nn.Sequential(), 4
         for name, stride in _STRIDES.items():
-            self._encoder.extend([_dense(weights[f"{name}.weight"], weights[f"{name}.bias"], steps, stride), nn.ReLU()])
+            self._encoder.append(_Convolution(weights[f"{name}.weight"], weights[f"{name}.bias"], steps, stride))
             steps //= stride
         pack_linears(self._encoder, rows=256)
         self._memory = nn.LSTM(128, 128)
         self._memory.load_state_dict({name: weights[f"lstm_cell.{name[:-3]}"] for name in self._memory.state_dict()})
         self._verdict = weights["final_conv.weight"].flatten(), weights["final_conv.bias"]
 
-    @torch.no_grad()
+    @torch.inference_mode()
     def __call__(self, frames: np.ndarray, state: State) -> tuple[np.ndarray, State]:
         """Each frame's probability of speech. frames: (count, 576), each 512 samples after the 64 before them."""
-        pieces = pad(torch.from_numpy(frames), (0, 64), "reflect").unfold(1, _FFT_SIZE, _FFT_SIZE // 2)
-        spectrum = torch.fft.rfft(pieces * self._taper)
-        magnitudes = (spectrum.real.square() + spectrum.imag.square()).sqrt()
-        outputs, state = self._memory(self._encoder(magnitudes.flatten(1)), state)
+        reflected = torch.from_numpy(np.concatenate([frames, frames[:, -2:-66:-1]], 1))
+        spectrum = torch.fft.rfft(reflected.unfold(1, _FFT_SIZE, _FFT_SIZE // 2) * self._taper)
+        magnitudes = torch.from_numpy(np.abs(spectrum.numpy())).flatten(1)
+        before = None if state is None else tuple(torch.from_numpy(state))
+        outputs, after = self._memory(self._encoder(magnitudes), before)
         weight, bias = self._verdict
-        return (outputs.relu() @ weight + bias).sigmoid().numpy(), state
+        return ((outputs.relu() * weight).sum(1) + bias).sigmoid().numpy(), torch.stack(after).numpy()

@@ -1,17 +1,16 @@
 """Speech detection with Silero VAD."""
 
 from collections.abc import Iterable, Iterator
+from functools import cache
+from typing import NamedTuple
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from engines.audio import in_blocks_of
 from engines.audio.silero import Silero, State
 
 FRAME = 512
 """Samples for each probability."""
-_BLOCK = 256 * FRAME
-"""Blocks are of one size, so that results do not depend on the file's format."""
 _CONTEXT = 64
 _QUIET_PEAK = 0.1
 _MOST_GAIN = 1000
@@ -24,28 +23,53 @@ def level_gain(peak: np.ndarray) -> np.ndarray:
     return (np.clip(peak, _QUIET_PEAK, 1) / peak).astype(np.float32)
 
 
-class SpeechDetector:
-    def __init__(self) -> None:
-        self._network = Silero()
+class Scored(NamedTuple):
+    """A block, with the speech probability of each of its frames."""
 
-    def __call__(self, blocks: Iterable[np.ndarray]) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        """The same samples, in blocks, each with the speech probability of its frames."""
-        state: State = None
-        context = np.zeros(_CONTEXT, np.float32)
-        for samples in in_blocks_of(_BLOCK, blocks):
-            padded = np.concatenate([context, samples, np.zeros(-len(samples) % FRAME, np.float32)])
-            frames, context = sliding_window_view(padded, _CONTEXT + FRAME)[::FRAME], padded[-_CONTEXT:]
-            # The level is set locally, so that a quiet speaker is heard beside a loud one.
-            peaks = np.pad(np.abs(frames).max(1), _LEVEL_FRAMES)
-            gains = level_gain(sliding_window_view(peaks, 2 * _LEVEL_FRAMES + 1).max(1))
-            probabilities, state = self._network(frames * gains[:, None], state)
-            # In a steady voice the network's state drifts until it misses speech. But a fresh state takes
-            # music for speech. So it starts afresh only while someone is talking.
-            if (probabilities[-64:] > 0.5).mean() > 0.25:
-                state = None
-            yield samples, probabilities
+    samples: np.ndarray
+    probabilities: np.ndarray
+    state: State = None
+    """What the detector takes on to the next block."""
 
 
-def all_speech(blocks: Iterable[np.ndarray]) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    """What SpeechDetector comes to at a threshold of 0, without running it."""
-    return ((samples, np.ones(-(-len(samples) // FRAME))) for samples in in_blocks_of(_BLOCK, blocks))
+def detect(blocks: Iterable[np.ndarray]) -> Iterator[Scored]:
+    state = None
+    for samples in blocks:
+        yield (scored := _score(samples, state))
+        state = scored.state
+
+
+def all_speech(blocks: Iterable[np.ndarray]) -> Iterator[Scored]:
+    """What `detect` comes to at a threshold of 0, without running it."""
+    return (Scored(samples, np.ones(-(-len(samples) // FRAME))) for samples in blocks)
+
+
+def continued(blocks: Iterable[Scored], state: State) -> Iterator[Scored]:
+    """Blocks that were scored on their own, as they would have been after a block that left `state`."""
+    agreed = state is None
+    for block in blocks:
+        if agreed:
+            yield block
+        else:
+            yield (again := _score(block.samples, state))
+            state, agreed = again.state, again.state is None and block.state is None
+
+
+@cache
+def _network() -> Silero:
+    return Silero()
+
+
+def _score(samples: np.ndarray, state: State) -> Scored:
+    padded = np.zeros(_CONTEXT + len(samples) + -len(samples) % FRAME, np.float32)
+    padded[_CONTEXT:][: len(samples)] = samples
+    padded[:_CONTEXT] = padded[2 * _CONTEXT : _CONTEXT : -1]
+    frames = sliding_window_view(padded, _CONTEXT + FRAME)[::FRAME]
+    # The level is set locally, so that a quiet speaker is heard beside a loud one.
+    peaks = np.pad(np.abs(frames).max(1), _LEVEL_FRAMES)
+    gains = level_gain(sliding_window_view(peaks, 2 * _LEVEL_FRAMES + 1).max(1))
+    probabilities, state = _network()(frames * gains[:, None], state)
+    # In a steady voice the network's state drifts until it misses speech. But a fresh state takes
+    # music for speech. So it starts afresh only while someone is talking.
+    talking = (probabilities[-64:] > 0.5).mean() > 0.25
+    return Scored(samples, probabilities, None if talking else state)

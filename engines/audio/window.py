@@ -59,17 +59,20 @@ class Window:
         return int(self.evidence.sum()) < _CLEAR_EVIDENCE
 
     def levelled(self) -> np.ndarray:
-        """The samples at a usual level, with any speaker raised whom a far louder one would drown out."""
+        if (self.gains == 1).all():
+            return self.samples
+        return self.samples * self.gains.repeat(FRAME)[: len(self.samples)]
+
+    @cached_property
+    def gains(self) -> np.ndarray:
+        """For each frame, what gives a usual level and raises any speaker whom a far louder one would drown out."""
         peaks = np.maximum.reduceat(np.abs(self.samples), np.arange(0, len(self.samples), FRAME))
         loudest, gain = peaks.max(), level_gain(peaks.max())
         boosts = np.ones(len(peaks), np.float32)
         for start, stop in runs(self.speech):
             if stop - start >= 10 and 0 < (peak := peaks[start:stop].max()) < loudest / 16:
                 boosts[max(0, start - 4) : stop + 4] = loudest / 4 / peak
-        if boosts.max() == 1:
-            return self.samples * gain
-        boosts = np.minimum(boosts, loudest / np.maximum(peaks, 1e-9))
-        return self.samples * (boosts * gain).repeat(FRAME)[: len(self.samples)]
+        return np.minimum(boosts, loudest / np.maximum(peaks, 1e-9)) * gain
 
     @cached_property
     def _speech_times(self) -> np.ndarray:

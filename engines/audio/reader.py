@@ -1,0 +1,61 @@
+"""Reads many recordings at once, off the event loop."""
+
+import asyncio
+import os
+import time
+from collections.abc import AsyncGenerator
+from concurrent.futures import ThreadPoolExecutor
+
+from engines.audio.container import Upload
+from engines.audio.reading import Rules, Step, read, warm_up
+from engines.audio.workers import Workers
+from engines.settings import Settings
+from engines.timing import StageTimes
+
+_MOST_CORES = 16
+
+
+def reading_cores(settings: Settings) -> int:
+    """One core reads far faster than a model transcribes on a CPU, and far slower than one on a GPU."""
+    if settings.device == "cpu" or not hasattr(os, "memfd_create"):
+        return 1
+    return min(len(os.sched_getaffinity(0)), _MOST_CORES)
+
+
+class Reader:
+    """One core means one thread. More mean processes, because PyAV gives up the GIL several times a packet,
+    and threads that all do so mostly wait for each other.
+    """
+
+    def __init__(self, cores: int) -> None:
+        self._cores, self._recordings = cores, 0
+        self._workers = Workers(cores, warm_up) if cores > 1 else None
+        # These threads only wait for the workers. With two for each, its next job is always queued.
+        self._threads = ThreadPoolExecutor(2 * cores if self._workers else 1, "audio")
+        self._threads.submit(warm_up).result()
+
+    def close(self) -> None:
+        if self._workers:
+            self._workers.close()
+
+    async def __call__(self, upload: Upload, rules: Rules, times: StageTimes) -> AsyncGenerator[Step, None]:
+        """A recording is spread over its share of the cores, which is all of them if it is alone."""
+
+        def advance(asked: float) -> Step:
+            start = time.perf_counter()
+            step = next(steps)
+            times.record("queue", start - asked)
+            times.record("features", time.perf_counter() - start)
+            return step
+
+        steps = read(upload, rules, self._workers, self._cores // (self._recordings + 1))
+        step, running = Step([]), None
+        self._recordings += 1
+        try:
+            while step.duration is None:
+                running = self._threads.submit(advance, time.perf_counter())
+                yield (step := await asyncio.wrap_future(running))
+        finally:
+            self._recordings -= 1
+            if running:
+                running.add_done_callback(lambda _: steps.close())
