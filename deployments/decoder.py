@@ -2,7 +2,7 @@
 
 from engines.device import open_device
 from engines.family import open_family
-from engines.handoff import Parcel, receive
+from engines.handoff import Parcel, receive, shares_device
 from engines.options import Job
 from engines.settings import Settings
 from engines.transcript import Decoded
@@ -13,9 +13,10 @@ class Decoder:
         self._device = open_device(settings.device)
         self._decoder = open_family(settings).decoder()
 
-    async def __call__(self, parcel: Parcel, job: Job) -> Decoded | None:
-        states = receive(parcel, self._device)
-        return None if states is None else await self._decoder(states, job)
+    async def __call__(self, parcel: Parcel, job: Job, sender_busy_for: float) -> Decoded | None:
+        if (states := receive(parcel, self._device)) is None:
+            return None
+        return await self._decoder(states, job, sender_busy_for * shares_device(parcel, self._device))
 
     async def check_health(self) -> None:
         self._decoder.check_health()

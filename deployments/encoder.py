@@ -17,6 +17,6 @@ class Encoder:
         self._device = stage.device
         self._relay = Relay(stage, settings.encoder, settings.windows_in_flight, decoder)
 
-    async def __call__(self, parcel: Parcel, job: Job) -> Decoded | None:
+    async def __call__(self, parcel: Parcel, job: Job, _sender_busy_for: float) -> Decoded | None:
         features = receive(parcel, self._device)
         return None if features is None else await self._relay(features, job)

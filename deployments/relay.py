@@ -17,7 +17,8 @@ from engines.transcript import Decoded
 class Relay(Generic[Item]):
     def __init__(self, stage: BatchStage[Item], batching: Batching, slots: int, following: DeploymentHandle) -> None:
         self._stage = stage
-        self._outbox = Outbox(stage.example, slots)
+        self._outbox = Outbox(stage.example, slots, batching.gpu)
+        stage.split = self._outbox.place
         self._following = following
         self._idle = asyncio.Event()
         self._idle.set()
@@ -37,7 +38,9 @@ class Relay(Generic[Item]):
     async def __call__(self, item: Item, job: Job) -> Decoded:
         # Before Ray 2.61, serve.batch closes a batch while the last one runs, which makes batches of one.
         await self._idle.wait()
-        output = unwrap(await self._compute(item))
-        decoded: Decoded = await self._outbox.send(output.tensor, lambda parcel: self._following.remote(parcel, job))
+        output = await unwrap(await self._compute(item))
+        decoded: Decoded = await self._outbox.send(
+            output.tensor, lambda parcel: self._following.remote(parcel, job, self._stage.busy_for)
+        )
         decoded.times.add(output.times)
         return decoded

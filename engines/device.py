@@ -30,18 +30,13 @@ def upload(values: Any, device: torch.device, dtype: torch.dtype = torch.int64) 
     return host.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else host
 
 
-def _mark(device: torch.device) -> torch.cuda.Event | None:
-    """An event after the work queued so far. Waiting on it sleeps instead of spinning."""
+def mark(device: torch.device) -> Callable[[], None]:
+    """A function that waits for the work queued so far. It sleeps instead of spinning."""
     if device.type != "cuda":
-        return None
+        return lambda: None
     event = torch.cuda.Event(blocking=True)
     event.record()
-    return event
-
-
-def wait_for(device: torch.device) -> None:
-    if event := _mark(device):
-        event.synchronize()
+    return event.synchronize
 
 
 class Download:
@@ -49,11 +44,10 @@ class Download:
 
     def __init__(self, *tensors: Tensor) -> None:
         self._copies = [tensor.to("cpu", non_blocking=True, copy=True) for tensor in tensors]
-        self._event = _mark(tensors[0].device)
+        self._wait = mark(tensors[0].device)
 
     def wait(self) -> list[np.ndarray]:
-        if self._event:
-            self._event.synchronize()
+        self._wait()
         return [copy.numpy() for copy in self._copies]
 
 

@@ -3,7 +3,6 @@
 import asyncio
 import os
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import Any, Generic, Self
 
 import numpy as np
@@ -26,25 +25,21 @@ class Batcher(Generic[Item]):
     """Stands in for `serve.batch`: what arrives during one batch makes up the next."""
 
     def __init__(self, stage: BatchStage[Item]) -> None:
-        self._stage = stage
+        self.stage = stage
         self._waiting: list[tuple[Item, asyncio.Future[Output | Exception]]] = []
         self._worker: asyncio.Task[None] | None = None
-
-    @property
-    def is_busy(self) -> bool:
-        return self._worker is not None and not self._worker.done()
 
     async def __call__(self, item: Item) -> Output:
         future = asyncio.get_running_loop().create_future()
         self._waiting.append((item, future))
-        if not self.is_busy:
+        if not self._worker or self._worker.done():
             self._worker = asyncio.create_task(self._work())
-        return unwrap(await future)
+        return await unwrap(await future)
 
     async def _work(self) -> None:
         while waiting := [(item, future) for item, future in self._waiting if not future.done()]:
-            batch, self._waiting = waiting[: self._stage.batch_size], waiting[self._stage.batch_size :]
-            results = await self._stage([item for item, _ in batch])
+            batch, self._waiting = waiting[: self.stage.batch_size], waiting[self.stage.batch_size :]
+            results = await self.stage([item for item, _ in batch])
             for (_, future), result in zip(batch, results, strict=True):
                 if not future.done():
                     future.set_result(result)
@@ -64,7 +59,7 @@ class Embedded(Pipeline):
     async def run_stages(self, samples: np.ndarray, job: Job) -> Decoded:
         features = await self._features(samples)
         states = await self._encoder(features.tensor)
-        decoded = await self._decoder(states.tensor, replace(job, more_coming=self._encoder.is_busy))
+        decoded = await self._decoder(states.tensor, job, self._encoder.stage.busy_for)
         decoded.times.add(features.times)
         decoded.times.add(states.times)
         return decoded

@@ -18,8 +18,11 @@ from engines.whisper.family import Whisper
 
 
 class WindowDecoder(Protocol):
-    async def __call__(self, states: Tensor, job: Job) -> Decoded:
-        """Turn one window's encoder output into segments. Concurrent calls share a batch."""
+    async def __call__(self, states: Tensor, job: Job, more_in: float = 0) -> Decoded:
+        """Turn one window's encoder output into segments. Concurrent calls share a batch.
+
+        `more_in` is the seconds for which an encoder on the same device will be at work on further windows.
+        """
 
     def check_health(self) -> None:
         """Raise if no more windows can be decoded."""

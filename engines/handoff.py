@@ -5,7 +5,9 @@ The sender shares a pool of slots once, by CUDA IPC. After that only slot number
 
 import asyncio
 import pickle
+import platform
 import warnings
+import weakref
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from functools import cache, lru_cache
@@ -15,8 +17,6 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.multiprocessing.reductions import reduce_tensor
-
-from engines.device import wait_for
 
 Reply = TypeVar("Reply")
 
@@ -33,10 +33,11 @@ class Copy:
     data: np.ndarray
     """Raw bytes, since numpy has no bfloat16."""
     dtype: torch.dtype
+    host: str
 
     @classmethod
     def of(cls, tensor: Tensor) -> Self:
-        return cls(tensor.cpu().contiguous().view(torch.uint8).numpy(), tensor.dtype)
+        return cls(tensor.cpu().contiguous().view(torch.uint8).numpy(), tensor.dtype, platform.node())
 
     def tensor(self) -> Tensor:
         with warnings.catch_warnings(action="ignore"):  # Read-only memory, which is only read.
@@ -66,25 +67,34 @@ def receive(parcel: Parcel, device: torch.device) -> Tensor | None:
     return None
 
 
-class Outbox:
-    """Holds up to `slots` tensors of one shape, each until its receiver has replied."""
+def shares_device(parcel: Parcel, device: torch.device) -> bool:
+    """Whether the sender of a parcel that was received competes with the receiver for its processors."""
+    return isinstance(parcel, Ticket) or (device.type == "cpu" and parcel.host == platform.node())
 
-    def __init__(self, like: Tensor, slots: int) -> None:
-        self._pool = like.new_empty(slots if like.is_cuda else 0, *like.shape)
+
+class Outbox:
+    """A pool of up to `slots` tensors of one shape, within a quarter of this fraction of the GPU's memory."""
+
+    def __init__(self, like: Tensor, slots: int, fraction: float) -> None:
+        room = int(torch.cuda.mem_get_info()[1] * fraction / 4) // like.nbytes if like.is_cuda else 0
+        self._pool = like.new_empty(min(slots, room), *like.shape)
         self._free = list(range(len(self._pool)))
-        self._shared = pickle.dumps(reduce_tensor(self._pool)) if like.is_cuda else b""
+        self._shared = pickle.dumps(reduce_tensor(self._pool)) if len(self._pool) else b""
+
+    def place(self, batch: Tensor) -> list[Tensor]:
+        """Each item in a slot, while there are any. A slot is free again when its tensor is dropped."""
+        items = list(batch)
+        for index in range(min(len(items), len(self._free))):
+            slot = self._free.pop()
+            items[index] = self._pool[slot].copy_(items[index])
+            weakref.finalize(items[index], self._free.append, slot)
+        return items
 
     async def send(self, tensor: Tensor, call: Callable[[Parcel], Awaitable[Reply | None]]) -> Reply:
         """A receiver that replies None could not reach the pool, and is sent a copy."""
         reply = None
-        if self._free:
-            slot = self._free.pop()
-            try:
-                self._pool[slot].copy_(tensor)
-                await asyncio.to_thread(wait_for, tensor.device)
-                reply = await call(Ticket(_gpu_id(), self._shared, slot))
-            finally:
-                self._free.append(slot)
+        if tensor._base is self._pool:
+            reply = await call(Ticket(_gpu_id(), self._shared, int(tensor.storage_offset()) // tensor.numel()))
         reply = reply or await call(await asyncio.to_thread(Copy.of, tensor))
         assert reply is not None
         return reply

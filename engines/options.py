@@ -49,5 +49,3 @@ class Job:
     """Derived from the window's samples, so that sampling repeats."""
     likely_language: str | None = None
     """The language heard so far in the recording."""
-    more_coming: bool = False
-    """An encoder on the decoder's own device is at work on further windows."""

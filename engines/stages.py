@@ -2,8 +2,9 @@
 
 import asyncio
 import time
+from collections import deque
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
@@ -11,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from engines.device import Stream, dtype_of, open_device, wait_for
+from engines.device import Stream, dtype_of, mark, open_device
 from engines.family import Family
 from engines.runtimes.encoders import serving_encoder
 from engines.settings import Settings
@@ -22,16 +23,18 @@ Item = TypeVar("Item")
 
 @dataclass(frozen=True)
 class Output:
-    """One item's share of a batch. The tensor is ready to be read from any stream."""
+    """One item's share of a batch."""
 
     tensor: Tensor
     times: StageTimes
+    computed: Future[None]
 
 
 class BatchStage(Generic[Item]):
     """Runs `compute` on batches. A bad item gets its own error instead of failing its batch mates.
 
-    All work is done on one thread, because cuDNN keeps its plans by thread.
+    On a GPU a call returns once its batch is next in line, so the following batch is gathered while this one runs.
+    All work is launched from one thread, because cuDNN keeps its plans by thread.
     """
 
     def __init__(
@@ -40,27 +43,48 @@ class BatchStage(Generic[Item]):
         self._name = name
         self._compute = compute
         self._stream = Stream(device)
-        self._thread = ThreadPoolExecutor(1, name)
+        self._launcher, self._watcher = ThreadPoolExecutor(1, name), ThreadPoolExecutor(1, name)
+        self._under_way: deque[int] = deque()
+        self._latest: Future[None] = self._watcher.submit(lambda: None)
+        self._idle_since = self._seconds_an_item = 0.0
         self.device, self.batch_size = device, batch_size
-        # cuDNN and cuFFT plan anew for each batch size, so on a GPU every size is warmed up.
+        self.split: Callable[[Tensor], Sequence[Tensor]] = torch.unbind
+        """Takes a batch apart, on the stage's stream."""
+        # cuFFT plans anew for each batch size, so on a GPU every size is warmed up.
         for size in range(batch_size if device.type == "cuda" else 1, 0, -1):
-            outputs = self._thread.submit(self._run, [blank] * size).result()
-        self.example = outputs[0].tensor
+            self.example = self._launcher.submit(self._run, [blank] * size).result()[0].tensor
+        self._latest.result()
+
+    @property
+    def busy_for(self) -> float:
+        """About how many seconds the batches that are under way will take."""
+        return sum(self._under_way.copy()) * self._seconds_an_item
 
     async def __call__(self, items: Sequence[Item]) -> list[Output | Exception]:
         try:
-            return list(await asyncio.wrap_future(self._thread.submit(self._run, items)))
+            return list(await asyncio.wrap_future(self._launcher.submit(self._run, items)))
         except Exception as error:
             return [error] if len(items) == 1 else [(await self([item]))[0] for item in items]
 
     def _run(self, items: Sequence[Item]) -> list[Output]:
-        start = time.perf_counter()
-        with self._stream.use():
-            batch = self._compute(items)
-            wait_for(self.device)
-        times = StageTimes()
-        times.record(self._name, time.perf_counter() - start, len(items))
-        return [Output(tensor, times) for tensor in batch]
+        start, times, previous = time.perf_counter(), StageTimes(), self._latest
+        self._under_way.append(len(items))
+        try:
+            with self._stream.use():
+                tensors, wait = self.split(self._compute(items)), mark(self.device)
+        except Exception:
+            self._under_way.pop()
+            raise
+
+        def watch() -> None:
+            wait()
+            since, self._idle_since = max(start, self._idle_since), time.perf_counter()
+            times.record(self._name, self._idle_since - since, len(tensors))
+            self._seconds_an_item = (self._idle_since - since) / self._under_way.popleft()
+
+        self._latest = self._watcher.submit(watch)
+        previous.result()
+        return [Output(tensor, times, self._latest) for tensor in tensors]
 
 
 def feature_stage(family: Family, settings: Settings) -> BatchStage[np.ndarray]:
@@ -81,7 +105,11 @@ def encoder_stage(family: Family, settings: Settings) -> BatchStage[Tensor]:
     return BatchStage("encoder", encode, device, blank, settings.encoder.batch_size)
 
 
-def unwrap(result: Output | Exception) -> Output:
+async def unwrap(result: Output | Exception) -> Output:
+    """The output, once its tensor can be read from any stream."""
     if isinstance(result, Exception):
         raise result
+    if not result.computed.done():
+        await asyncio.shield(asyncio.wrap_future(result.computed))
+    result.computed.result()
     return result

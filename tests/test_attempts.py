@@ -2,7 +2,6 @@
 
 import asyncio
 
-import numpy as np
 import pytest
 import torch
 
@@ -24,10 +23,10 @@ def attempt():
     def hypothesis(search, text, logprob=-0.2, ends=True, no_speech=0.0):
         tokens = tokenizer.encode(text) + [tokenizer.end] * ends
         prompt = [tokenizer.languages["en"] if id == DETECT else id for id in search.prompt]
-        return Hypothesis(prompt, tokens, [logprob] * len(tokens), no_speech, np.eye(len(tokens), 1500), 0, 1)
+        return Hypothesis(prompt, tokens, [logprob] * len(tokens), no_speech, list(range(len(tokens))), 0, 1)
 
     def run(script, doubtful=False, **options):
-        async def loop(search, more_coming):
+        async def loop(search, more_in):
             searches.append(search)
             return hypothesis(search, **script[min(len(searches), len(script)) - 1])
 

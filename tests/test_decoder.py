@@ -12,7 +12,7 @@ from engines.decoding.loop import StepLoop
 from engines.embedded import local_settings
 from engines.family import open_family
 from engines.parallel.world import World
-from engines.stages import encoder_stage, feature_stage
+from engines.stages import encoder_stage, feature_stage, unwrap
 from engines.whisper.checkpoint import Checkpoint
 from engines.whisper.engine import TorchDecoder
 from engines.whisper.search import DETECT, Search
@@ -27,11 +27,14 @@ def decoder():
     return TorchDecoder(checkpoint, Tokenizer(checkpoint), SETTINGS, World())
 
 
+def through(stage, items):
+    return [asyncio.run(unwrap(output)).tensor for output in asyncio.run(stage(items))]
+
+
 @pytest.fixture(scope="module")
 def searches():
     family, tokens = open_family(SETTINGS), Tokenizer(Checkpoint(SETTINGS.model))
-    features = asyncio.run(feature_stage(family, SETTINGS)(AUDIO))
-    states = asyncio.run(encoder_stage(family, SETTINGS)([output.tensor for output in features]))
+    states = through(encoder_stage(family, SETTINGS), through(feature_stage(family, SETTINGS), AUDIO))
     timed = [tokens.start, DETECT, tokens.transcribe]
     plain = [*timed, tokens.no_timestamps]
     variants = [
@@ -42,7 +45,7 @@ def searches():
         {"prompt": plain, "beam_size": 2, "max_length": 9},
     ]
     shared = {"frames": 300, "language_bias": np.zeros(99, np.float32), "min_length": 0, "max_length": 200}
-    return [Search(output.tensor, **shared | variant) for output, variant in zip(states, variants, strict=True)]
+    return [Search(tensor, **shared | variant) for tensor, variant in zip(states, variants, strict=True)]
 
 
 def run(decoder, searches, steps_between=0):
@@ -72,7 +75,7 @@ def test_mixed_options_share_steps_and_keep_their_results(
     for ours, expected in zip(together, alone * 2, strict=True):
         assert (ours.prompt, ours.tokens) == (expected.prompt, expected.tokens)
         np.testing.assert_allclose(ours.logprobs, expected.logprobs, atol=1e-3)
-        np.testing.assert_allclose(ours.attention, expected.attention, atol=0.3)
+        assert np.median(np.abs(np.subtract(ours.frames, expected.frames))) == 0
 
 
 def test_sampling_follows_its_seed(decoder, searches, alone):
@@ -114,5 +117,5 @@ def test_a_bad_item_does_not_fail_its_batch_mates():
     stage = feature_stage(open_family(SETTINGS), SETTINGS)
     first, bad, last = asyncio.run(stage([AUDIO[0], np.zeros(500_000, np.float32), AUDIO[1]]))
     assert isinstance(bad, ValueError)
-    for output, expected in zip((first, last), asyncio.run(stage(AUDIO[:2])), strict=True):
-        torch.testing.assert_close(output.tensor, expected.tensor)
+    for output, expected in zip((first, last), through(stage, AUDIO[:2]), strict=True):
+        torch.testing.assert_close(asyncio.run(unwrap(output)).tensor, expected)

@@ -138,7 +138,7 @@ def test_tokens_alone_become_what_the_torch_decoder_gives(checkpoint, search, tm
         assert (result.prompt, result.tokens) == (expected.prompt, expected.tokens)
         assert result.no_speech_prob == pytest.approx(expected.no_speech_prob, abs=1e-4)
         np.testing.assert_allclose(result.logprobs, expected.logprobs, atol=1e-3)
-        np.testing.assert_allclose(result.attention, expected.attention, atol=0.3)
+        assert np.median(np.abs(np.subtract(result.frames, expected.frames))) == 0
 
 
 def test_the_start_up_check_catches_wrong_shards(checkpoint, search, tmp_path):

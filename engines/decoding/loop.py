@@ -13,9 +13,6 @@ from typing import Generic, Protocol, TypeVar, runtime_checkable
 Request = TypeVar("Request")
 Result = TypeVar("Result")
 
-_LONGEST_WAIT = 0.25
-"""Seconds that steps wait for requests which were announced."""
-
 
 class SteppingDecoder(Protocol[Request, Result]):
     def add(self, request: Request) -> None: ...
@@ -52,9 +49,11 @@ class StepLoop(Generic[Request, Result]):
         self._thread = threading.Thread(target=self._run, name="decoder", daemon=True)
         self._thread.start()
 
-    async def __call__(self, request: Request, more_coming: bool = False) -> Result:
+    async def __call__(self, request: Request, more_in: float | None = None) -> Result:
+        """`more_in` is the seconds until further requests are due, or 0 if none is."""
         future: Future[Result] = Future()
-        self._waiting_until = time.monotonic() + _LONGEST_WAIT * more_coming
+        if more_in is not None:
+            self._waiting_until = time.monotonic() + 1.5 * more_in
         self._inbox.put(partial(self._add, request, future))
         try:
             return await asyncio.wrap_future(future)

@@ -1,10 +1,12 @@
 """When each token was spoken, from the cross-attention of the heads that follow the audio."""
 
+from collections.abc import Sequence
+from importlib import import_module
+
 import numpy as np
+import torch
 from torch import Tensor
 from torch.nn.functional import avg_pool1d
-
-from engines.whisper.tokenizer import TIME_STEP
 
 
 def attention_map(queries: Tensor, key_weights: Tensor, audio: Tensor) -> Tensor:
@@ -19,8 +21,15 @@ def attention_map(queries: Tensor, key_weights: Tensor, audio: Tensor) -> Tensor
     return avg_pool1d(weights.sum(0), 3, stride=1, padding=1)
 
 
-def token_starts(attention: np.ndarray) -> list[float]:
-    """Each token's start in seconds, along the monotonic path with the most attention (dynamic time warping).
+def first_frames(maps: Sequence[Tensor], row: int) -> Tensor:
+    """For each attention map, a row that begins with the frame at which each of its tokens starts."""
+    if maps[0].is_cuda:
+        return import_module("engines.ops.kernels.paths").best_paths(maps, row)
+    return torch.from_numpy(np.stack([np.pad(best_path(each.numpy()), (0, row - len(each))) for each in maps]))
+
+
+def best_path(attention: np.ndarray) -> list[int]:
+    """The frame at which the monotonic path with the most attention enters each row (dynamic time warping).
 
     A path runs along a token's row and then steps to the next row, at the same frame or the next.
     Running sums turn each row of the recurrence into one prefix maximum.
@@ -39,7 +48,7 @@ def token_starts(attention: np.ndarray) -> list[float]:
     starts, frame = [], attention.shape[1] - 1
     for token in reversed(range(len(attention))):
         frame = int(entry[token, : frame + 1].argmax())
-        starts.append(frame * TIME_STEP)
+        starts.append(frame)
         if frame and totals[token - 1, frame - 1] > totals[token - 1, frame]:
             frame -= 1
     return starts[::-1]

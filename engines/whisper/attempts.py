@@ -58,14 +58,14 @@ class WhisperDecoder:
     def close(self) -> None:
         self._loop.close()
 
-    async def __call__(self, states: Tensor, job: Job) -> Decoded:
+    async def __call__(self, states: Tensor, job: Job, more_in: float = 0) -> Decoded:
         asked = job.options.temperature
         attempts: list[Attempt] = []
         times = StageTimes()
         retries = [retry for retry in RETRY_TEMPERATURES if retry > asked]
         for temperature in (asked, *(retries[1:2] if job.doubtful else retries)):
             search = self._search(states, job, temperature)
-            hypothesis = await self._loop(search, job.more_coming and not attempts)
+            hypothesis = await self._loop(search, None if attempts else more_in)
             times.record("decoder", hypothesis.seconds, hypothesis.batch)
             attempts.append(self._judge(hypothesis, job, temperature))
             if self._benchmark_tokens:

@@ -2,7 +2,9 @@
 
 import time
 from collections import defaultdict, deque
-from dataclasses import dataclass, field
+from collections.abc import Iterator
+from dataclasses import dataclass
+from importlib import import_module
 
 import torch
 from torch import Tensor
@@ -14,11 +16,12 @@ from engines.errors import ConfigError
 from engines.options import MAX_BEAM_SIZE
 from engines.parallel.world import World
 from engines.settings import Settings
+from engines.whisper.alignment import first_frames
 from engines.whisper.beams import advance_beams
 from engines.whisper.checkpoint import Checkpoint
+from engines.whisper.choice import Chooser
 from engines.whisper.decoder import Lanes
 from engines.whisper.network import LoadedDecoder
-from engines.whisper.rules import Rules, Sampler
 from engines.whisper.search import DETECT, Hypothesis, Search
 from engines.whisper.slots import Slots
 from engines.whisper.tokenizer import Tokenizer
@@ -34,7 +37,8 @@ class _Entry(Sequence):
     search: Search
     admitted_at: float = 0.0
     batch: int = 0
-    result: Download | None = field(default=None, repr=False)
+    length: int = 0
+    """Zero until the search has ended."""
 
 
 class TorchDecoder:
@@ -52,12 +56,12 @@ class TorchDecoder:
             slots = world.least(min(slots, self._slots_that_fit(settings.decoder.gpu)))
         self._cache = self._network.cache(slots + 1)
         self._state = Slots(slots, shape.max_target_positions, tokenizer, device)
-        self._rules = Rules(tokenizer, checkpoint.suppressed_tokens, device)
-        self._sample = Sampler(tokenizer.size, device)
+        chooser = import_module("engines.whisper.choice_kernels").FusedChooser if device.type == "cuda" else Chooser
+        self._choose = chooser(tokenizer, checkpoint.suppressed_tokens, device)
         self._scheduler: Scheduler[_Entry] = Scheduler(slots, slots + PROMPT_LANES)
         self._entries: dict[Search, _Entry] = {}
         self._launched: deque[tuple[list[_Entry], Download]] = deque()
-        self._retired: list[_Entry] = []
+        self._retired: list[tuple[list[_Entry], Download]] = []
         self.steps_ahead = 1 if device.type == "cuda" else 0
 
         self._stream = Stream(device)
@@ -76,10 +80,7 @@ class TorchDecoder:
         self._scheduler.add(self._entries[search])
 
     def abort(self, search: Search) -> None:
-        entry = self._entries.pop(search)
-        if entry.result:
-            self._retired.remove(entry)
-        else:
+        if not (entry := self._entries.pop(search)).length:
             self._scheduler.remove(entry)
 
     def step(self) -> list[tuple[Search, Hypothesis | Exception]]:
@@ -89,9 +90,9 @@ class TorchDecoder:
                 self._launch(self._scheduler.plan())
             while len(self._launched) > self.steps_ahead:
                 self._retire(*self._launched.popleft())
-        if not self.steps_ahead:
+        if not (self.steps_ahead and self._scheduler):
             ready, self._retired = ready + self._retired, []
-        return [(entry.search, self._hypothesis(entry)) for entry in ready]
+        return [ended for retired in ready for ended in self._hypotheses(*retired)]
 
     def _warm_up(self) -> None:
         """Run the parts of a step that no graph holds: admission, beams and alignment."""
@@ -119,7 +120,7 @@ class TorchDecoder:
             self._cache.admit(entry.slots[0], entry.search.states)
         if plan.admitted:
             self._state.assign([(entry.search, entry.slots) for entry in plan.admitted])
-        logprobs = self._run(plan)
+        logits = self._run(plan)
 
         by_width = defaultdict(list)
         for entry, lanes in plan.choosing.items():
@@ -127,63 +128,56 @@ class TorchDecoder:
                 by_width[entry.width].append([lanes, entry.slots, [entry.fed] * entry.width])
         for searches in by_width.values():
             sources, slots, positions = upload(searches, self._device).unbind(1)
-            advance_beams(self._state, logprobs[sources], slots, positions[:, 0], self._tokenizer.end)
+            logprobs = self._choose.rules(
+                logits[sources.flatten()], self._state, slots.flatten(), positions.flatten() - 1
+            )
+            advance_beams(self._state, logprobs.unflatten(0, slots.shape), slots, positions[:, 0], self._tokenizer.end)
         self._launched.append((list(plan.choosing), Download(self._state.length)))
 
     def _advance(self, slots: Tensor, positions: Tensor) -> Tensor:
         """The step itself, which on a GPU is captured as a graph."""
-        state, tokenizer = self._state, self._tokenizer
+        state = self._state
         ended = state.length[slots] > 0
         slots, positions = slots.masked_fill(ended, state.idle), positions.masked_fill(ended, 0)
         state.origins[slots, positions] = slots
         lanes = Lanes(state.tokens[slots, positions], slots, positions, state.origins[slots], state.window[slots])
         logits, queries = self._network(lanes, self._cache)
         self._cache.queries[slots, positions] = queries
-        following = positions + 1
-
-        starting = torch.where(positions == state.start_position[slots], slots, state.idle)
-        state.no_speech_prob[starting] = logits.softmax(1, dtype=torch.float32)[:, tokenizer.no_speech]
-        if tokenizer.multilingual:
-            ids = tokenizer.language_ids
-            language = (logits[:, ids.start : ids.stop] + state.language_bias[slots]).argmax(1)
-            state.tokens[starting, following] = ids.start + language
-
-        logprobs = self._rules(logits, state, slots, positions)
-        tokens = self._sample(logprobs, state.temperature[slots], state.seed[slots], positions)
-        choosing = torch.where((following >= state.prompt_length[slots]) & ~state.is_beam[slots], slots, state.idle)
-        state.tokens[choosing, following] = tokens
-        state.logprobs[choosing, following] = logprobs.gather(1, tokens[:, None])[:, 0]
-        over = (tokens == tokenizer.end) | (following + 1 >= state.max_length[slots])
-        state.length[choosing] = (following + 1) * over
-        return logprobs
+        self._choose(logits, state, slots, positions)
+        return logits
 
     def _retire(self, entries: list[_Entry], report: Download) -> None:
         """Free the slots of searches that have ended. Their results are copied out ahead of any reuse."""
         lengths, batch = report.wait()[0].tolist(), len(self._scheduler.running)
-        for entry in entries:
-            length = lengths[entry.slots[0]]
-            if length and not entry.result and entry.search in self._entries:
-                entry.batch, entry.result = batch, Download(*self._results(entry, length))
-                self._scheduler.remove(entry)
-                self._retired.append(entry)
+        ended = [entry for entry in entries if lengths[entry.slots[0]] and entry in self._scheduler.running]
+        if not ended:
+            return
+        for entry in ended:
+            entry.length, entry.batch = lengths[entry.slots[0]], batch
+            self._scheduler.remove(entry)
+        state, slots = self._state, upload([entry.slots[0] for entry in ended], self._device)
+        frames = first_frames(list(map(self._attention, ended)), state.tokens.shape[1])
+        results = Download(state.tokens[slots], state.logprobs[slots], state.no_speech_prob[slots], frames)
+        self._retired.append((ended, results))
 
-    def _results(self, entry: _Entry, length: int) -> list[Tensor]:
-        state, search, slot = self._state, entry.search, entry.slots[0]
-        positions = torch.arange(entry.prompt_length - 1, length - 1, device=self._device)
-        queries = self._cache.queries[state.origins[slot, positions], positions]
-        attention = self._network.attention(queries, self._cache.audio[slot, : search.frames])
-        return [state.tokens[slot, :length], state.logprobs[slot, :length], state.no_speech_prob[slot], attention]
+    def _attention(self, entry: _Entry) -> Tensor:
+        slot, positions = entry.slots[0], torch.arange(entry.prompt_length - 1, entry.length - 1, device=self._device)
+        queries = self._cache.queries[self._state.origins[slot, positions], positions]
+        return self._network.attention(queries, self._cache.audio[slot, : entry.search.frames])
 
-    def _hypothesis(self, entry: _Entry) -> Hypothesis:
-        assert entry.result
-        del self._entries[entry.search]
-        tokens, logprobs, no_speech_prob, attention = entry.result.wait()
-        return Hypothesis(
-            prompt=tokens[: entry.prompt_length].tolist(),
-            tokens=tokens[entry.prompt_length :].tolist(),
-            logprobs=logprobs[entry.prompt_length :].tolist(),
-            no_speech_prob=float(no_speech_prob),
-            attention=attention,
-            seconds=time.perf_counter() - entry.admitted_at,
-            batch=entry.batch,
-        )
+    def _hypotheses(self, entries: list[_Entry], results: Download) -> Iterator[tuple[Search, Hypothesis]]:
+        for entry, tokens, logprobs, no_speech_prob, frames in zip(entries, *results.wait(), strict=True):
+            if self._entries.pop(entry.search, None):
+                first, stop = entry.prompt_length, entry.length
+                yield (
+                    entry.search,
+                    Hypothesis(
+                        prompt=tokens[:first].tolist(),
+                        tokens=tokens[first:stop].tolist(),
+                        logprobs=logprobs[first:stop].tolist(),
+                        no_speech_prob=float(no_speech_prob),
+                        frames=frames[: stop - first].tolist(),
+                        seconds=time.perf_counter() - entry.admitted_at,
+                        batch=entry.batch,
+                    ),
+                )

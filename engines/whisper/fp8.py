@@ -10,8 +10,12 @@ from engines.ops.fp8 import FP8, Fp8Linear, gain_for
 from engines.whisper.layers import AddNorm, Layer
 
 
+KEPT_LAYERS = 1
+"""Rounding the first layer moves the output far more than rounding any other."""
+
+
 def round_to_fp8(encoder: nn.Module) -> None:
-    for layer in [module for module in encoder.modules() if isinstance(module, Layer)]:
+    for layer in [module for module in encoder.modules() if isinstance(module, Layer)][KEPT_LAYERS:]:
         attention = layer.self_attn
         # Attention averages the values, and GELU makes nothing larger.
         mixed = gain_for(_bounds(layer.self_attn_layer_norm, attention.qkv).chunk(3)[2])

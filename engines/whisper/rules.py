@@ -10,22 +10,22 @@ from engines.whisper.tokenizer import TIME_STEP, Tokenizer
 
 NEVER = -torch.inf
 LATEST_FIRST_TIMESTAMP = round(1.0 / TIME_STEP)
-_NOISE_OFFSETS = 1_000_003
+NOISE_OFFSETS, NOISE_STRIDE = 1_000_003, 618_041
 
 
 class Rules:
     def __init__(self, tokenizer: Tokenizer, suppressed: Sequence[int], device: torch.device) -> None:
         self._tokenizer = tokenizer
-        (self._blank,) = tokenizer.encode(" ")
+        (self.blank,) = tokenizer.encode(" ")
         banned = torch.zeros(tokenizer.size)
         banned[[*suppressed, *range(tokenizer.start, tokenizer.first_timestamp)]] = NEVER
-        self._banned = banned.to(device)
+        self.banned = banned.to(device)
         self._timestamp_ids = torch.arange(tokenizer.first_timestamp, tokenizer.size, device=device)
 
     def __call__(self, logits: Tensor, state: Slots, slots: Tensor, positions: Tensor) -> Tensor:
         """Log-probabilities over the tokens that may come next."""
         end, first_timestamp = self._tokenizer.end, self._tokenizer.first_timestamp
-        logits = logits + self._banned
+        logits = logits + self.banned
         history, timed = state.tokens[slots], state.timestamps[slots]
         generated = positions + 1 - state.prompt_length[slots]
         opening = generated == 0
@@ -41,7 +41,7 @@ class Rules:
         in_order = (self._timestamp_ids >= earliest[:, None]) & (self._timestamp_ids <= latest[:, None])
         logits[:, first_timestamp:].masked_fill_(~(in_order & (timed & ~opened)[:, None]), NEVER)
 
-        logits[:, self._blank].masked_fill_(opening, NEVER)
+        logits[:, self.blank].masked_fill_(opening, NEVER)
         # Whisper may open a last segment and stop, to leave it to the next window. Ours end at a pause.
         unfinished = opened & (last_two[:, 0] < state.last_opening[slots])
         logits[:, end].masked_fill_(unfinished | (positions + 2 < state.min_length[slots]), NEVER)
@@ -58,10 +58,10 @@ class Sampler:
     """Greedy at temperature 0. Otherwise a draw that depends on the seed and position, never on the batch."""
 
     def __init__(self, vocabulary: int, device: torch.device) -> None:
-        uniform = torch.rand(_NOISE_OFFSETS + vocabulary, generator=torch.Generator().manual_seed(0))
+        uniform = torch.rand(NOISE_OFFSETS + vocabulary, generator=torch.Generator().manual_seed(0))
         gumbel = -(-uniform.clamp(min=1e-9).log()).log()
-        self._noise = gumbel.to(device).unfold(0, vocabulary, 1)
+        self.noise = gumbel.to(device).unfold(0, vocabulary, 1)
 
     def __call__(self, logprobs: Tensor, temperature: Tensor, seed: Tensor, positions: Tensor) -> Tensor:
-        noise = self._noise[(seed + positions * 618_041) % _NOISE_OFFSETS]
+        noise = self.noise[(seed + positions * NOISE_STRIDE) % NOISE_OFFSETS]
         return torch.addcmul(logprobs, noise, temperature[:, None]).argmax(1)

@@ -36,8 +36,8 @@ class Hypothesis:
     """With the end token last, unless the search ran out of room."""
     logprobs: list[float]
     no_speech_prob: float
-    attention: np.ndarray
-    """(tokens, frames)"""
+    frames: list[int]
+    """Where each token starts."""
     seconds: float
     batch: int
     """How many searches were running when this one ended."""

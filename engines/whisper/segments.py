@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 
 from engines.transcript import Segment, Token, text_of
-from engines.whisper.alignment import token_starts
 from engines.whisper.search import Hypothesis
 from engines.whisper.tokenizer import TIME_STEP, Tokenizer
 from engines.words import is_unspaced, timed_words
@@ -11,7 +10,7 @@ from engines.words import is_unspaced, timed_words
 
 def read_segments(hypothesis: Hypothesis, tokenizer: Tokenizer, seconds: float) -> list[Segment]:
     """Text that no timestamp closes runs to the end of the window."""
-    starts = [*token_starts(hypothesis.attention), seconds]
+    starts = [*(frame * TIME_STEP for frame in hypothesis.frames), seconds]
     segments = []
     for first, stop, start, end in _text_runs(hypothesis.tokens, tokenizer, seconds):
         ids, logprobs = hypothesis.tokens[first:stop], hypothesis.logprobs[first:stop]

@@ -1,0 +1,27 @@
+"""Lets a kernel start while the one before it still runs, on GPUs that can (programmatic dependent launch).
+
+A step of few lanes is hundreds of kernels that each take about as long to start as to run. A chained kernel may
+read only weights until it has called `await_inputs`, which every one of its programs must call.
+"""
+
+from functools import cache
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+
+
+@cache
+def chained() -> dict[str, Any]:
+    """The keywords with which to launch."""
+    able = torch.cuda.is_available() and torch.cuda.get_device_capability() >= (9, 0)
+    return {"CHAINED": True, "launch_pdl": True} if able else {"CHAINED": False}
+
+
+@triton.jit
+def await_inputs(CHAINED: tl.constexpr) -> None:
+    if CHAINED:
+        gdc_launch_dependents()
+        gdc_wait()

@@ -1,0 +1,72 @@
+"""Matrix products. Those of a few rows are bound by reading the weights, which cuBLAS is slow to start on."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from engines.ops import reference
+from engines.ops.kernels.launch import await_inputs, chained
+
+FEW_ROWS = 4
+_WEIGHTS_A_PROGRAM = 8192
+
+
+@triton.jit
+def gelu(x: tl.tensor) -> tl.tensor:
+    return 0.5 * x * (1 + tl.erf(x * 0.7071067812))
+
+
+@triton.jit(do_not_specialize=["rows"])
+def _few_rows(
+    x: tl.tensor,
+    weights: tl.tensor,
+    bias: tl.tensor | None,
+    result: tl.tensor,
+    rows: int,
+    OUTPUTS: tl.constexpr,
+    INPUTS: tl.constexpr,
+    TRANSPOSED: tl.constexpr,
+    GELU: tl.constexpr,
+    SOME_OUTPUTS: tl.constexpr,
+    ALL_INPUTS: tl.constexpr,
+    CHAINED: tl.constexpr,
+) -> None:
+    head, heads = tl.program_id(1), tl.num_programs(1)
+    output, column = tl.program_id(0) * SOME_OUTPUTS + tl.arange(0, SOME_OUTPUTS), tl.arange(0, ALL_INPUTS)[None, :]
+    at = column * OUTPUTS + output[:, None] if TRANSPOSED else output[:, None] * INPUTS + column
+    weight = tl.load(weights + head * OUTPUTS * INPUTS + at, (output[:, None] < OUTPUTS) & (column < INPUTS), other=0)
+    offset = 0.0 if bias is None else tl.load(bias + output, output < OUTPUTS)
+    await_inputs(CHAINED)
+    for row in range(head, rows * heads, heads):
+        values = tl.load(x + row * INPUTS + column, column < INPUTS, other=0)
+        y = tl.sum(weight.to(tl.float32) * values.to(tl.float32), 1) + offset
+        tl.store(result + row * OUTPUTS + output, gelu(y) if GELU else y, output < OUTPUTS)
+
+
+def _project_few(x: Tensor, weights: Tensor, bias: Tensor | None = None, with_gelu: bool = False) -> Tensor:
+    heads, outputs, inputs = weights.shape
+    result, all_inputs = x.new_empty(len(x), heads, outputs), triton.next_power_of_2(inputs)
+    some = max(1, _WEIGHTS_A_PROGRAM // all_inputs)
+    _few_rows[(triton.cdiv(outputs, some), heads)](
+        *(x.contiguous(), weights, bias, result, len(x)),
+        *(outputs, inputs, weights.stride(2) != 1, with_gelu, some, all_inputs),
+        **chained(),
+    )
+    return result
+
+
+def project_heads(x: Tensor, weights: Tensor) -> Tensor:
+    return _project_few(x, weights) if len(x) <= FEW_ROWS else reference.project_heads(x, weights)
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None, with_gelu: bool) -> Tensor:
+    rows = x.flatten(0, -2)
+    if len(rows) <= FEW_ROWS:
+        result = _project_few(rows, weight[None], bias, with_gelu)
+    elif with_gelu and bias is not None and x.dtype != torch.float32:
+        # cuBLAS's own GELU is within 0.0005 of the exact one, which is the rounding of a 16-bit 1.
+        result = torch._addmm_activation(bias, rows, weight.T, use_gelu=True)
+    else:
+        result = reference.project(rows, weight, bias, with_gelu)
+    return result.view(*x.shape[:-1], -1)

@@ -1,0 +1,34 @@
+"""What a step makes of its logits: the probability of no speech, the language, the next token, and the end."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from engines.whisper.rules import Rules, Sampler
+from engines.whisper.slots import Slots
+from engines.whisper.tokenizer import Tokenizer
+
+
+class Chooser:
+    def __init__(self, tokenizer: Tokenizer, suppressed: Sequence[int], device: torch.device) -> None:
+        self.tokenizer, self.rules = tokenizer, Rules(tokenizer, suppressed, device)
+        self.sample = Sampler(tokenizer.size, device)
+
+    def __call__(self, logits: Tensor, state: Slots, slots: Tensor, positions: Tensor) -> None:
+        """Beams are left to `advance_beams`."""
+        tokenizer, following = self.tokenizer, positions + 1
+        starting = torch.where(positions == state.start_position[slots], slots, state.idle)
+        state.no_speech_prob[starting] = logits.softmax(1, dtype=torch.float32)[:, tokenizer.no_speech]
+        if tokenizer.multilingual:
+            ids = tokenizer.language_ids
+            language = (logits[:, ids.start : ids.stop] + state.language_bias[slots]).argmax(1)
+            state.tokens[starting, following] = ids.start + language
+
+        logprobs = self.rules(logits, state, slots, positions)
+        tokens = self.sample(logprobs, state.temperature[slots], state.seed[slots], positions)
+        choosing = torch.where((following >= state.prompt_length[slots]) & ~state.is_beam[slots], slots, state.idle)
+        state.tokens[choosing, following] = tokens
+        state.logprobs[choosing, following] = logprobs.gather(1, tokens[:, None])[:, 0]
+        over = (tokens == tokenizer.end) | (following + 1 >= state.max_length[slots])
+        state.length[choosing] = (following + 1) * over
