@@ -12,14 +12,15 @@ import typer
 from typer import Option
 
 from benchmarks import ours, peers
+from benchmarks.cases import CASES
 from benchmarks.results import Run
 from benchmarks.workload import SHAPES, save_random_model
 
 CONTESTANTS = {
     "transformers": peers.transformers,
     "ctranslate2": peers.ctranslate2,
-    "served": ours.served,
     "embedded": ours.embedded,
+    "served": ours.served,
 }
 
 
@@ -39,20 +40,20 @@ def main(
     ] = None,
     speech: Annotated[str, Option(help="A corpus that `rayscribe eval` reads.")] = "samples",
     only: Annotated[list[str] | None, Option(help=f"One of {', '.join(CONTESTANTS)}. May be repeated.")] = None,
+    case: Annotated[list[str] | None, Option(help=f"Besides throughput: {', '.join(CASES)}, or all.")] = None,
+    plot: Annotated[Path | None, Option(help="Where `arrivals` draws latency against throughput.")] = None,
     windows: Annotated[int | None, Option(help="Timed windows: 3000 on a GPU, 32 on a CPU.")] = None,
     concurrency: Annotated[int | None, Option(help="Clients: 384 on a GPU, 8 on a CPU.")] = None,
     setting: Annotated[list[str] | None, Option(help="A setting of Rayscribe's, as key=value.")] = None,
     field: Annotated[list[str] | None, Option(help="A request field, as key=value.")] = None,
 ) -> None:
-    """Measure windows a second and one window's latency."""
+    """Measure windows a second, and by default one window's latency."""
     gpu = torch.cuda.is_available()
     name = model or ("large-v3" if gpu else "openai/whisper-base")
     machine = f"{torch.cuda.get_device_name()}, " if gpu else ""
     weights = "random" if name in SHAPES else "its own"
-    rows = [
-        f"{name}, {weights} weights, forced lengths. {machine}{os.cpu_count()} cores.\n",
-        "| | windows/s | one window alone | |\n|---|---|---|---|",
-    ]
+    print(f"{name}, {weights} weights, forced lengths. {machine}{os.cpu_count()} cores.\n")
+    print("| | case | result | |\n|---|---|---|---|", flush=True)
     with TemporaryDirectory() as folder:
         run = Run(
             model=str(_isolated(save_random_model, Path(folder), **SHAPES[name])) if name in SHAPES else name,
@@ -63,13 +64,11 @@ def main(
             peer_batch=128 if gpu else 8,
             settings=_pairs(setting),
             fields=_pairs(field),
+            cases=list(CASES) if case == ["all"] else case or ["alone"],
+            plot=plot,
         )
         for contestant in only or CONTESTANTS:
-            result = _isolated(CONTESTANTS[contestant], run)
-            figures = f"{result.windows_a_second:.4g} | {result.seconds_alone * 1000:.0f} ms"
-            rows.append(f"| {contestant} | {figures} | {result.note} |")
-            typer.echo(rows[-1], err=True)
-    print("\n".join(rows))
+            _isolated(CONTESTANTS[contestant], run)
 
 
 if __name__ == "__main__":

@@ -8,7 +8,7 @@ from tempfile import TemporaryDirectory
 
 import torch
 
-from benchmarks.results import Result, Run
+from benchmarks.results import Run, report
 from benchmarks.workload import MEAN_TOKENS, speech_windows
 from engines.audio import RATE
 
@@ -16,7 +16,7 @@ Generate = Callable[[torch.Tensor], int]
 """Decodes a batch of features, and returns how many tokens the first window got."""
 
 
-def transformers(run: Run) -> Result:
+def transformers(run: Run) -> None:
     from transformers import WhisperForConditionalGeneration, logging
 
     logging.set_verbosity_error()
@@ -28,10 +28,10 @@ def transformers(run: Run) -> Result:
         tokens = model.generate(features, language="en", force_unique_generate_call=True, **lengths)
         return len(tokens[0].tolist()) - 4
 
-    return _measure(run, generate, dtype)
+    _measure("transformers", run, generate, dtype)
 
 
-def ctranslate2(run: Run) -> Result:
+def ctranslate2(run: Run) -> None:
     import ctranslate2
     from transformers import AutoTokenizer
 
@@ -51,10 +51,10 @@ def ctranslate2(run: Run) -> Result:
         view = ctranslate2.StorageView.from_array(features if features.is_cuda else features.numpy())
         return len(model.generate(view, [prompt] * len(features), **options)[0].sequences_ids[0])
 
-    return _measure(run, generate, torch.float16 if run.device == "cuda" else torch.float32)
+    _measure("ctranslate2", run, generate, torch.float16 if run.device == "cuda" else torch.float32)
 
 
-def _measure(run: Run, generate: Generate, dtype: torch.dtype) -> Result:
+def _measure(peer: str, run: Run, generate: Generate, dtype: torch.dtype) -> None:
     from transformers import WhisperFeatureExtractor
 
     extractor = WhisperFeatureExtractor.from_pretrained(run.model)
@@ -70,4 +70,6 @@ def _measure(run: Run, generate: Generate, dtype: torch.dtype) -> Result:
         return time.perf_counter() - start
 
     alone = median([seconds(features[:1]) for _ in range(4)][1:])
-    return Result(len(features) / min(seconds(features) for _ in range(2)), alone, f"batch {len(features)}")
+    rate = len(features) / min(seconds(features) for _ in range(2))
+    report(peer, "throughput", f"{rate:.4g} windows/s", f"batch {len(features)}")
+    report(peer, "alone", f"{alone * 1000:.0f} ms")

@@ -1,6 +1,7 @@
 """What a contestant is given, and what it reports."""
 
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 
@@ -14,10 +15,9 @@ class Run:
     peer_batch: int
     settings: dict[str, Any]
     fields: dict[str, Any]
+    cases: list[str]
+    plot: Path | None
 
 
-@dataclass(frozen=True)
-class Result:
-    windows_a_second: float
-    seconds_alone: float
-    note: str
+def report(contestant: str, case: str, figure: str, note: str = "") -> None:
+    print(f"| {contestant} | {case} | {figure} | {note} |", flush=True)

@@ -2,14 +2,19 @@
 
 import io
 import shutil
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from itertools import cycle, islice
 from pathlib import Path
+from typing import cast
 
 import av
 import numpy as np
 import torch
 
 from engines import clip
-from engines.audio import RATE
+from engines.audio import RATE, in_blocks_of
 from engines.hub import fetch
 from rayscribe import corpora
 
@@ -35,12 +40,25 @@ def speech_windows(source: str, count: int) -> list[np.ndarray]:
 
 
 def flac(samples: np.ndarray) -> bytes:
+    return _encoded(samples, "flac", RATE, "mono")
+
+
+def hour_of_mp3(windows: Sequence[np.ndarray]) -> bytes:
+    """44.1 kHz stereo at 128 kbit/s. Parts without headers join into one stream, so they are encoded side by side."""
+    encode = partial(_encoded, codec="mp3", rate=44_100, layout="stereo", write_xing="0", id3v2_version="0")
+    with ThreadPoolExecutor() as pool:
+        return b"".join(pool.map(encode, islice(cycle(windows), 3600 * RATE // WINDOW)))
+
+
+def _encoded(samples: np.ndarray, codec: str, rate: int, layout: str, **options: str) -> bytes:
     file = io.BytesIO()
-    with av.open(file, "w", "flac") as container:
-        track = container.add_stream("flac", RATE, layout="mono")
-        frame = av.AudioFrame.from_ndarray((samples * 32768).clip(-32768, 32767).astype(np.int16)[None], "s16", "mono")
-        frame.rate = RATE
-        container.mux([*track.encode(frame), *track.encode(None)])
+    with av.open(file, "w", codec, container_options=options) as container:
+        track = cast(av.AudioStream, container.add_stream(codec, rate, layout=layout, bit_rate=128_000))
+        for second in in_blocks_of(RATE, [(samples * 32768).clip(-32768, 32767).astype(np.int16)]):
+            frame = av.AudioFrame.from_ndarray(second[None], "s16", "mono")
+            frame.rate = RATE
+            container.mux(track.encode(frame))
+        container.mux(track.encode(None))
     return file.getvalue()
 
 

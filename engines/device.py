@@ -51,19 +51,24 @@ class Download:
         return [copy.numpy() for copy in self._copies]
 
 
-class Captured:
-    """A function of one tensor as a CUDA graph. A result is valid until a graph of the same pool runs."""
+class GraphPool:
+    """CUDA graphs that share their memory, so a result is valid until the next of them runs."""
 
-    def __init__(self, function: Callable[[Tensor], Tensor], example: Tensor, pool: Any) -> None:
-        self._input, self._graph = example, torch.cuda.CUDAGraph()
+    def __init__(self) -> None:
+        # cuBLAS has a workspace for each stream, and the graphs of two pools may run at once.
+        self._memory, self._stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
+
+    def capture(self, function: Callable[[Tensor], Tensor], example: Tensor) -> Callable[[Tensor], Tensor]:
+        def replay(tensor: Tensor) -> Tensor:
+            example.copy_(tensor, non_blocking=True)
+            graph.replay()
+            return output
+
         function(example)  # Compiles kernels, which a capture may not do.
-        with torch.cuda.graph(self._graph, pool, capture_error_mode="thread_local"):
-            self._output = function(example)
-
-    def __call__(self, tensor: Tensor) -> Tensor:
-        self._input.copy_(tensor)
-        self._graph.replay()
-        return self._output
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph, self._memory, self._stream, capture_error_mode="thread_local"):
+            output = function(example)
+        return replay
 
 
 class Stream:

@@ -20,7 +20,7 @@ app = typer.Typer(help="Speech to text.", no_args_is_help=True, add_completion=F
 Result = TypeVar("Result")
 Format = StrEnum("Format", ["text", "json", "verbose_json", "srt", "vtt"])
 Backend = StrEnum("Backend", ["torch", "onnx", "tensorrt"])
-Precision = StrEnum("Precision", ["fp32", "fp16", "bf16"])
+Precision = StrEnum("Precision", ["fp32", "fp16", "bf16", "fp8", "int8"])
 Metric = StrEnum("Metric", ["auto", "wer", "cer"])
 
 Url = Annotated[
@@ -97,6 +97,42 @@ def evaluate(
     percent = _run(run())
     if max_wer is not None and percent > max_wer:
         print(f"{percent:.2f}% is over the maximum of {max_wer:g}%.", file=sys.stderr)
+        raise typer.Exit(1)
+
+
+@app.command()
+def load(
+    files: Annotated[list[Path], Argument(exists=True, dir_okay=False, help="Recordings, which are sent in turn.")],
+    url: Annotated[str, Option(envvar="RAYSCRIBE_URL", help="The server.")] = "http://127.0.0.1:8000",
+    requests: Annotated[int, Option(min=1, help="How many to send.")] = 100,
+    concurrency: Annotated[
+        int | None, Option(min=1, help="Clients that each wait for their reply. 8 by default.")
+    ] = None,
+    rate: Annotated[
+        float | None, Option(min=0.001, help="Requests a second, at random times, in place of clients.")
+    ] = None,
+    field: Annotated[list[str] | None, Option(help="A request field, as name=value. May be repeated.")] = None,
+) -> None:
+    """Measure a server's throughput and latency, and each stage's share of the time."""
+    import numpy as np
+
+    from engines.audio.container import Upload
+    from rayscribe.load import Load, sender
+
+    async def run() -> Load:
+        if concurrency and rate:
+            raise ConfigError("Give --concurrency or --rate, not both.")
+        if bare := [each for each in field or [] if "=" not in each]:
+            raise ConfigError(f"--field takes name=value, not {bare[0]!r}.")
+        uploads = [Upload(np.fromfile(file, np.uint8), file.name) for file in files[:requests]]
+        async with sender(url, [each.partition("=")[::2] for each in field or []]) as send:
+            await send(uploads[0])  # A wrong address, key or field fails here, once.
+            load = Load(send, uploads, requests)
+            return await (load.at_rate(rate) if rate else load.from_clients(concurrency or 8))
+
+    done = _run(run())
+    print(done.summary)
+    if done.failures:
         raise typer.Exit(1)
 
 

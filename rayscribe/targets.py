@@ -26,6 +26,14 @@ class Target:
     config: Path | None
 
 
+def api_url(url: str) -> str:
+    return ("" if "://" in url else "http://") + url.rstrip("/").removesuffix("/v1") + "/v1"
+
+
+def api_key() -> str:
+    return os.environ.get("RAYSCRIBE_API_KEY") or "none"
+
+
 def open_target(target: Target) -> AbstractAsyncContextManager[Ask]:
     if target.url and target.config:
         raise ConfigError("--config sets up a model that runs here, so it cannot go with --url.")
@@ -35,9 +43,6 @@ def open_target(target: Target) -> AbstractAsyncContextManager[Ask]:
 @asynccontextmanager
 async def _server(url: str, model: str | None) -> AsyncIterator[Ask]:
     import openai
-
-    base_url = ("" if "://" in url else "http://") + url.rstrip("/").removesuffix("/v1") + "/v1"
-    key = os.environ.get("RAYSCRIBE_API_KEY") or "none"
 
     async def ask(recording: Recording, fields: Mapping[str, Any], task: Task) -> str:
         endpoint = client.audio.translations if task == "translate" else client.audio.transcriptions
@@ -53,7 +58,8 @@ async def _server(url: str, model: str | None) -> AsyncIterator[Ask]:
             ) from None
         return response.text
 
-    async with openai.AsyncOpenAI(base_url=base_url, api_key=key, timeout=openai.Timeout(None, connect=10)) as client:
+    timeout = openai.Timeout(None, connect=10)
+    async with openai.AsyncOpenAI(base_url=api_url(url), api_key=api_key(), timeout=timeout) as client:
         yield ask
 
 

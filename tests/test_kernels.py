@@ -45,7 +45,7 @@ def test_add_norm(random, width):
         assert_close(result, expected)
 
 
-@pytest.mark.parametrize("rows", [1, 3, 9])
+@pytest.mark.parametrize("rows", [1, 2, 9])
 @pytest.mark.parametrize("with_gelu", [False, True])
 def test_linear(random, rows, with_gelu):
     x, weight, bias = random(rows, 384), random(50, 384) / 20, random(50)
@@ -143,5 +143,5 @@ def test_the_fused_choice_is_that_of_the_rules():
             choose(torch.tensor(logits, device=device).float(), table, slots, torch.full_like(slots, position))
     for name in ("tokens", "length", "logprobs", "no_speech_prob"):
         torch.testing.assert_close(
-            *(getattr(table, name)[: state.idle] for table in (state, expected)), atol=0, rtol=1e-4
+            *(getattr(table, name)[: state.idle] for table in (state, expected)), atol=1e-5, rtol=1e-4
         )

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from engines.decoding.scheduler import Plan
-from engines.device import Captured, upload
+from engines.device import GraphPool, upload
 
 Step = Callable[[Tensor, Tensor], Tensor]
 """From each lane's slot and position to a row of output for each lane."""
@@ -32,9 +32,9 @@ class GraphRunner:
     def __init__(self, step: Step, device: torch.device, lanes: int, idle_slot: int) -> None:
         self._idle_slot, self._device = idle_slot, device
         self._sizes = bucket_sizes(lanes)
-        pool = torch.cuda.graph_pool_handle()
+        pool = GraphPool()
         self._graphs = {
-            size: Captured(lambda inputs: step(*inputs), self._padded(Plan([]), size), pool)
+            size: pool.capture(lambda inputs: step(*inputs), self._padded(Plan([]), size))
             for size in reversed(self._sizes)  # Largest first, so that the others fit in its memory.
         }
 

@@ -5,14 +5,14 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
-from engines.device import Captured
+from engines.device import GraphPool
 
 
 def graphed(module: nn.Module, batch_size: int, shape: tuple[int, ...]) -> Callable[[Tensor], Tensor]:
     """Graphs are for powers of two, and other sizes are run as a sum of those."""
-    like, pool = next(module.parameters()), torch.cuda.graph_pool_handle()
+    like, pool = next(module.parameters()), GraphPool()
     sizes = [1 << bit for bit in reversed(range(batch_size.bit_length()))]
-    graphs = {size: Captured(module, like.new_zeros(size, *shape), pool) for size in sizes}
+    graphs = {size: pool.capture(module, like.new_zeros(size, *shape)) for size in sizes}
 
     def run(features: Tensor) -> Tensor:
         parts = features.split([size for size in sizes if size & len(features)])

@@ -9,7 +9,6 @@ from torch import Tensor, nn
 from engines.ops.fp8 import FP8, Fp8Linear, gain_for
 from engines.whisper.layers import AddNorm, Layer
 
-
 KEPT_LAYERS = 1
 """Rounding the first layer moves the output far more than rounding any other."""
 

@@ -86,7 +86,7 @@ def _attend_to_tiles(
     warp, within = _grid(WARPS, CHUNK // WARPS, gl.SliceLayout(2, QUERY))
     head = gl.arange(0, GROUP, gl.SliceLayout(0, gl.SliceLayout(1, QUERY)))[None, :][:, None, :]
     query += (warp * (CHUNK // WARPS) + within)[:, :, None] + head * WIDTH
-    queries, sums = (), ()
+    queries, sums = (), ()  # type: tuple, tuple
     for chunk in gl.static_range(CHUNKS):
         for group in gl.static_range(GROUPS):
             queries += (gl.load(query + group * GROUP * WIDTH + chunk * CHUNK, head < HEADS - group * GROUP, 0),)
@@ -104,7 +104,7 @@ def _attend_to_tiles(
         for chunk in gl.static_range(CHUNKS):
             x = ring.index(slot + chunk).load(_BY_WARP).reshape([TILE, WARPS, CHUNK // WARPS]).permute([1, 0, 2])
             x = gl.convert_layout(x, gl.DotOperandLayout(0, _SCORES, 2), assert_trivial=True)
-            added = ()
+            added = ()  # type: tuple
             for group in gl.static_range(GROUPS):
                 added += (mma_v2(x, queries[chunk * GROUPS + group], scores[group]),)
             scores = added
@@ -120,7 +120,7 @@ def _attend_to_tiles(
         shares.store(weights.to(dtype).reshape([4 * TILE, GROUP]))
         gains.store(decay.reshape([4 * GROUP]))
 
-        mixed = ()
+        mixed = ()  # type: tuple
         for chunk in gl.static_range(CHUNKS):
             xt = ring.index(slot + chunk).permute([1, 0]).load(gl.DotOperandLayout(0, _SUMS, 2))
             for group in gl.static_range(GROUPS):

@@ -8,7 +8,7 @@ from torch import Tensor
 from engines.ops import reference
 from engines.ops.kernels.launch import await_inputs, chained
 
-FEW_ROWS = 4
+FEW_ROWS = 2
 _WEIGHTS_A_PROGRAM = 8192
 
 
