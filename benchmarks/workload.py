@@ -14,7 +14,7 @@ import numpy as np
 import torch
 
 from engines import clip
-from engines.audio import RATE, in_blocks_of
+from engines.audio import RATE
 from engines.hub import fetch
 from rayscribe import corpora
 
@@ -45,20 +45,19 @@ def flac(samples: np.ndarray) -> bytes:
 
 def hour_of_mp3(windows: Sequence[np.ndarray]) -> bytes:
     """44.1 kHz stereo at 128 kbit/s. Parts without headers join into one stream, so they are encoded side by side."""
-    encode = partial(_encoded, codec="mp3", rate=44_100, layout="stereo", write_xing="0", id3v2_version="0")
+    bare = {"write_xing": "0", "id3v2_version": "0", "reservoir": "0"}
+    encode = partial(_encoded, codec="mp3", rate=44_100, layout="stereo", **bare)
     with ThreadPoolExecutor() as pool:
         return b"".join(pool.map(encode, islice(cycle(windows), 3600 * RATE // WINDOW)))
 
 
 def _encoded(samples: np.ndarray, codec: str, rate: int, layout: str, **options: str) -> bytes:
     file = io.BytesIO()
-    with av.open(file, "w", codec, container_options=options) as container:
+    with av.open(file, "w", codec, options=options) as container:
         track = cast(av.AudioStream, container.add_stream(codec, rate, layout=layout, bit_rate=128_000))
-        for second in in_blocks_of(RATE, [(samples * 32768).clip(-32768, 32767).astype(np.int16)]):
-            frame = av.AudioFrame.from_ndarray(second[None], "s16", "mono")
-            frame.rate = RATE
-            container.mux(track.encode(frame))
-        container.mux(track.encode(None))
+        frame = av.AudioFrame.from_ndarray((samples * 32768).clip(-32768, 32767).astype(np.int16)[None], "s16", "mono")
+        frame.rate = RATE
+        container.mux([*track.encode(frame), *track.encode(None)])
     return file.getvalue()
 
 
