@@ -4,7 +4,6 @@ import io
 import shutil
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
 from itertools import cycle, islice
 from pathlib import Path
 from typing import cast
@@ -46,9 +45,9 @@ def flac(samples: np.ndarray) -> bytes:
 def hour_of_mp3(windows: Sequence[np.ndarray]) -> bytes:
     """44.1 kHz stereo at 128 kbit/s. Parts without headers join into one stream, so they are encoded side by side."""
     bare = {"write_xing": "0", "id3v2_version": "0", "reservoir": "0"}
-    encode = partial(_encoded, codec="mp3", rate=44_100, layout="stereo", **bare)
     with ThreadPoolExecutor() as pool:
-        return b"".join(pool.map(encode, islice(cycle(windows), 3600 * RATE // WINDOW)))
+        parts = pool.map(lambda window: _encoded(window, "mp3", 44_100, "stereo", **bare), windows[:15])
+        return b"".join(islice(cycle(parts), 3600 * RATE // WINDOW))
 
 
 def _encoded(samples: np.ndarray, codec: str, rate: int, layout: str, **options: str) -> bytes:
