@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -59,7 +60,8 @@ class GraphPool:
         self._memory, self._stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
 
     def capture(self, function: Callable[[Tensor], Tensor], example: Tensor) -> Callable[[Tensor], Tensor]:
-        def replay(tensor: Tensor) -> Tensor:
+        def replay(_weights_owner: object, tensor: Tensor) -> Tensor:
+            """A graph holds only addresses, so the function must live as long as it does."""
             example.copy_(tensor, non_blocking=True)
             graph.replay()
             return output
@@ -68,7 +70,7 @@ class GraphPool:
         graph = torch.cuda.CUDAGraph()
         with torch.cuda.graph(graph, self._memory, self._stream, capture_error_mode="thread_local"):
             output = function(example)
-        return replay
+        return partial(replay, function)
 
 
 class Stream:

@@ -1,6 +1,6 @@
 """The decoder's cross-attention, on any GPU: one pass over the audio for the scores, and one to mix it."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -43,11 +43,23 @@ def _score_frames(
 
 
 @triton.jit
+def _softmax(
+    scores: tl.tensor, weights: tl.tensor, FRAMES: tl.constexpr, ROW: tl.constexpr, CHAINED: tl.constexpr
+) -> None:
+    await_inputs(CHAINED)
+    row, frame = tl.program_id(0), tl.arange(0, ROW)
+    score = tl.load(scores + row * FRAMES + frame, frame < FRAMES, other=-float("inf"))
+    shares = tl.exp(score - tl.max(score))
+    tl.store(weights + row * ROW + frame, shares / tl.sum(shares))
+
+
+@triton.jit
 def _mix_frames(
-    scores: tl.tensor,
+    weights: tl.tensor,
     audio: tl.tensor,
     windows: tl.tensor,
     result: tl.tensor,
+    ROW: tl.constexpr,
     FRAMES: tl.constexpr,
     WIDTH: tl.constexpr,
     HEADS: tl.constexpr,
@@ -58,23 +70,19 @@ def _mix_frames(
 ) -> None:
     await_inputs(CHAINED)
     # Last lane first: its audio is what `_score_frames` left in the L2 cache.
-    lane, offset = tl.num_programs(2) - 1 - tl.program_id(2), tl.arange(0, SOME_FRAMES)[:, None]
+    lane, offset = tl.num_programs(2) - 1 - tl.program_id(2), tl.arange(0, SOME_FRAMES)
     head = tl.program_id(0) * SOME_HEADS + tl.arange(0, SOME_HEADS)[None, :]
-    channel = tl.program_id(1) * SOME_CHANNELS + tl.arange(0, SOME_CHANNELS)
-    window, row = tl.load(windows + lane), lane * HEADS + tl.minimum(head, HEADS - 1)
+    channel = tl.program_id(1) * SOME_CHANNELS + tl.arange(0, SOME_CHANNELS)[:, None]
+    window, row = tl.load(windows + lane), lane * HEADS + head
     if window < 0:
         return
-    peak = tl.full((1, SOME_HEADS), -float("inf"), tl.float32)
-    mass, mix = tl.zeros((SOME_FRAMES, SOME_HEADS), tl.float32), tl.zeros((SOME_CHANNELS, SOME_HEADS), tl.float32)
+    mix = tl.zeros((SOME_CHANNELS, SOME_HEADS), tl.float32)
     for first in range(0, FRAMES, SOME_FRAMES):
         frame = first + offset
-        x = tl.load(audio + (window * FRAMES + frame) * WIDTH + channel[None, :], frame < FRAMES, other=0)
-        score = tl.load(scores + row * FRAMES + frame, frame < FRAMES, other=-float("inf"))
-        new_peak = tl.maximum(peak, tl.max(score, 0, keep_dims=True))
-        weights, decay, peak = tl.exp(score - new_peak), tl.exp(peak - new_peak), new_peak
-        mix = tl.dot(x.T, weights.to(x.dtype), mix * decay, input_precision="ieee")
-        mass = mass * decay + weights
-    tl.store(result + row * WIDTH + channel[:, None], mix / tl.sum(mass, 0, keep_dims=True), head < HEADS)
+        x = tl.load(audio + (window * FRAMES + frame[None, :]) * WIDTH + channel, frame[None, :] < FRAMES, other=0)
+        shares = tl.load(weights + row * ROW + frame[:, None], head < HEADS, other=0)
+        mix = tl.dot(x, shares, mix, input_precision="ieee")
+    tl.store(result + row * WIDTH + channel, mix, head < HEADS)
 
 
 class Tiling(NamedTuple):
@@ -87,28 +95,30 @@ class Tiling(NamedTuple):
 
 def _tilings(lanes: int) -> tuple[Tiling, Tiling]:
     """For the two passes. Few lanes need more programs to fill the GPU, each with more of its reads under way."""
-    if lanes <= 2:
-        return Tiling(32, 128, 8, 4, 6), Tiling(256, 32, 8, 4, 3)
+    if lanes <= 4:
+        return Tiling(64, 128, 32, 4, 4), Tiling(128, 64, 8, 4, 4)
     return Tiling(64, 64, 32, 4, 4), Tiling(64, 128, 32, 4, 3)
 
 
 def attend_to_audio(query: Tensor, audio: Tensor, windows: Tensor, scale: float) -> Tensor:
-    attend = audio_once.attend if len(query) > 16 and audio_once.fits(query) else attend_in_two_passes
+    attend = audio_once.attend if len(query) > 4 and audio_once.fits(query) else attend_in_two_passes
     return attend(query, audio, windows, scale)
 
 
 def attend_in_two_passes(query: Tensor, audio: Tensor, windows: Tensor, scale: float) -> Tensor:
-    (lanes, heads, width), frames = query.shape, audio.shape[1]
-    scores, result = query.new_empty(lanes, heads, frames, dtype=torch.float32), torch.empty_like(query)
-    scoring, mixing = _tilings(lanes)
-    for kernel, tiling, programs, tensors in (
-        (_score_frames, scoring, triton.cdiv(frames, scoring.frames), (query, audio, windows, scores, scale)),
-        (_mix_frames, mixing, width // mixing.channels, (scores, audio, windows, result)),
-    ):
-        kernel[(triton.cdiv(heads, tiling.heads), programs, lanes)](
-            *(*tensors, frames, width, heads, *tiling[:3]),
+    def launch(kernel: Any, tiling: Tiling, parts: int, *arguments: Any) -> None:
+        kernel[(triton.cdiv(heads, tiling.heads), parts, lanes)](
+            *(*arguments, frames, width, heads, *tiling[:3]),
             num_warps=tiling.warps,
             num_stages=tiling.stages if query.element_size() == 2 else 2,
             **chained(),
         )
+
+    (lanes, heads, width), frames = query.shape, audio.shape[1]
+    (scoring, mixing), row = _tilings(lanes), triton.next_power_of_2(frames)
+    scores = query.new_empty(lanes, heads, frames, dtype=torch.float32)
+    weights, result = query.new_empty(lanes, heads, row), torch.empty_like(query)
+    launch(_score_frames, scoring, triton.cdiv(frames, scoring.frames), query, audio, windows, scores, scale)
+    _softmax[(lanes * heads,)](scores, weights, frames, row, **chained())
+    launch(_mix_frames, mixing, width // mixing.channels, weights, audio, windows, result, row)
     return result

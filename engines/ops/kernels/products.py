@@ -35,7 +35,9 @@ def _few_rows(
     head, heads = tl.program_id(1), tl.num_programs(1)
     output, column = tl.program_id(0) * SOME_OUTPUTS + tl.arange(0, SOME_OUTPUTS), tl.arange(0, ALL_INPUTS)[None, :]
     at = column * OUTPUTS + output[:, None] if TRANSPOSED else output[:, None] * INPUTS + column
-    weight = tl.load(weights + head * OUTPUTS * INPUTS + at, (output[:, None] < OUTPUTS) & (column < INPUTS), other=0)
+    inside = (output[:, None] < OUTPUTS) & (column < INPUTS)
+    # The weights pass through the L2 cache without pushing out the audio, which every layer reads.
+    weight = tl.load(weights + head * OUTPUTS * INPUTS + at, inside, other=0, eviction_policy="evict_first")
     offset = 0.0 if bias is None else tl.load(bias + output, output < OUTPUTS)
     await_inputs(CHAINED)
     for row in range(head, rows * heads, heads):
