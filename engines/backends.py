@@ -1,5 +1,6 @@
 """Optional libraries. A missing one is an error that says how to install it, and never a fallback."""
 
+import os
 from importlib import import_module
 from importlib.util import find_spec
 from types import ModuleType
@@ -8,7 +9,6 @@ from engines.errors import ConfigError
 from engines.settings import Settings
 
 _MODULES = {
-    "onnxruntime": (("onnxruntime",), "onnx"),
     "onnxscript": (("onnxscript",), "onnx"),
     "tensorrt": (("tensorrt", "tensorrt_rtx", "tensorrt_rtx_bindings"), "tensorrt"),
     "tensorrt_llm": (("tensorrt_llm",), "tensorrt-llm"),
@@ -39,3 +39,9 @@ def require_all(settings: Settings) -> None:
 def tensorrt() -> ModuleType:
     """TensorRT, or else TensorRT-RTX."""
     return import_module(require("tensorrt", "encoder_backend: tensorrt"))
+
+
+def onnxruntime() -> ModuleType:
+    """ONNX Runtime, which would otherwise report to Microsoft from the moment it is imported."""
+    os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+    return import_module("onnxruntime")

@@ -45,7 +45,7 @@ class Limits(Section):
 class Settings(Section):
     model: str
     device: Literal["cpu", "cuda"]
-    precision: Literal["fp32", "fp16", "bf16", "fp8"]
+    precision: Literal["fp32", "fp16", "bf16", "fp8", "int8"]
     encoder_backend: Literal["torch", "tensorrt"] = "torch"
     decoder_backend: Literal["torch", "tensorrt_llm"] = "torch"
     tensor_parallel: int = Field(1, ge=1)
@@ -60,6 +60,8 @@ class Settings(Section):
 
     @model_validator(mode="after")
     def _stages_have_their_device(self) -> Self:
+        if self.precision == "int8" and self.device != "cpu":
+            raise ValueError("precision int8 needs device cpu. On a GPU use fp16 or fp8")
         for name in ("encoder", "decoder"):
             if self.device == "cuda" and not getattr(self, name).gpu:
                 raise ValueError(f"{name}.gpu must be above 0 when device is cuda")
@@ -103,7 +105,7 @@ def _cpu_defaults() -> dict[str, Any]:
     return {
         "model": "openai/whisper-base",
         "device": "cpu",
-        "precision": "fp32",
+        "precision": "int8",
         "ingress": {"target_ongoing_requests": 64},
         "features": {"target_ongoing_requests": 32, "batch_size": 8},
         "encoder": {"target_ongoing_requests": 16, "batch_size": 4},

@@ -37,7 +37,7 @@ def any_length_encoder():
 
 
 def test_the_graph_matches_torch_at_each_batch_size():
-    settings = local_settings(TINY | {"device": "cpu"})
+    settings = local_settings(TINY | {"device": "cpu", "precision": "fp32"})
     family = open_family(settings)
     graph, module = (encoders.runner(family, settings, backend, MARKED) for backend in ("onnx", "torch"))
     for batch in (1, 2, 3):
@@ -130,7 +130,7 @@ def test_timings_pass_from_one_build_to_the_next(tmp_path):
 
 
 def test_a_backend_that_disagrees_with_torch_refuses_to_serve():
-    settings = local_settings(TINY)
+    settings = local_settings(TINY | {"precision": "fp32"})
     family = open_family(settings)
     run = encoders.runner(family, settings, "torch", [OUTPUT])
     encoders.check(family, settings, run)

@@ -47,6 +47,7 @@ def test_dotted_keys_from_the_command_line():
         ({"modle": "auto"}, "unknown setting 'modle'"),
         ({"encoder": {"batchsize": 3}}, "unknown setting 'encoder.batchsize'"),
         ({"precision": "fp64"}, "precision: .*'fp64'"),
+        ({"device": "cuda", "precision": "int8"}, "precision int8 needs device cpu"),
         ({"decoder": {"min_replicas": 3}}, "decoder: min_replicas"),
         ({"device": "cuda", "decoder": {"gpu": 0}}, r"decoder\.gpu"),
     ],

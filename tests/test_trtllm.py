@@ -22,7 +22,7 @@ from engines.whisper.tokenizer import Tokenizer
 from engines.whisper.trtllm.build import build_flags, convert
 from engines.whisper.trtllm.decoder import RescoringDecoder
 
-SETTINGS = local_settings({"model": "openai/whisper-tiny", "device": "cpu"})
+SETTINGS = local_settings({"model": "openai/whisper-tiny", "device": "cpu", "precision": "fp32"})
 CPU = torch.device("cpu")
 
 

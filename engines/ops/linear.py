@@ -1,6 +1,8 @@
 """Linear layers with their weights laid out for the device."""
 
+from collections.abc import Callable
 from importlib import import_module
+from typing import TypeGuard
 
 import torch
 from torch import Tensor, nn
@@ -45,13 +47,24 @@ class GpuLinear(nn.Module):
         return self._linear(x, self.weight, self.bias, self._with_gelu)
 
 
+def is_plain_linear(module: nn.Module) -> TypeGuard[nn.Linear]:
+    return type(module) in (nn.Linear, GeluLinear)
+
+
+def swap_modules(network: nn.Module, swap: Callable[[nn.Module], nn.Module]) -> None:
+    for name, child in network.named_children():
+        swap_modules(child, swap)
+        setattr(network, name, swap(child))
+
+
 def pack_linears(network: nn.Module, rows: int) -> None:
     """Swap each nn.Linear for the fastest equal, for inputs of about so many rows."""
-    for parent in list(network.modules()):
-        for name, child in parent.named_children():
-            if not isinstance(child, nn.Linear) or type(child) not in (nn.Linear, GeluLinear):
-                continue
-            if child.weight.is_cuda:
-                setattr(parent, name, GpuLinear(child, isinstance(child, GeluLinear)))
-            elif _suits_onednn(child.weight):
-                setattr(parent, name, PackedLinear(child, rows))
+
+    def packed(module: nn.Module) -> nn.Module:
+        if not is_plain_linear(module):
+            return module
+        if module.weight.is_cuda:
+            return GpuLinear(module, isinstance(module, GeluLinear))
+        return PackedLinear(module, rows) if _suits_onednn(module.weight) else module
+
+    swap_modules(network, packed)

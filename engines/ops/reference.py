@@ -1,5 +1,6 @@
 """Each operation in plain torch. A lane is one token of one sequence in a decoder step."""
 
+from collections.abc import Iterator
 from itertools import groupby
 
 import torch
@@ -49,13 +50,19 @@ def attend_to_audio(query: Tensor, audio: Tensor, windows: Tensor, scale: float)
     windows: (lanes,), each lane's row of `audio`. A lane with -1 is idle, and its result is undefined.
     """
     result = torch.zeros_like(query)
+    for window, lanes in lanes_by_window(windows):
+        weights = project(query[lanes].flatten(0, 1) * scale, audio[window]).softmax(-1)
+        result[lanes] = project(weights, audio[window].T).unflatten(0, (-1, query.shape[1]))
+    return result
+
+
+def lanes_by_window(windows: Tensor) -> Iterator[tuple[int, slice]]:
+    """Each run of lanes that share a window, leaving out the idle."""
     start = 0
     for window, run in groupby(windows.tolist()):
         lanes = slice(start, start := start + len(list(run)))
         if window >= 0:
-            weights = project(query[lanes].flatten(0, 1) * scale, audio[window]).softmax(-1)
-            result[lanes] = project(weights, audio[window].T).unflatten(0, (-1, query.shape[1]))
-    return result
+            yield window, lanes
 
 
 def to_fp8(x: Tensor, gain: float) -> Tensor:

@@ -16,7 +16,9 @@ from engines.cache import EngineCache, platform
 from engines.device import dtype_of, open_device
 from engines.errors import ConfigError
 from engines.family import Family
+from engines.ops.int8 import round_to_int8
 from engines.ops.linear import pack_linears
+from engines.ops.threads import side_by_side
 from engines.runtimes import tensorrt
 from engines.runtimes.differences import Difference, difference
 from engines.runtimes.graphed import graphed
@@ -36,6 +38,8 @@ def torch_encoder(family: Family, settings: Settings) -> nn.Module:
     module = family.encoder(open_device(settings.device), dtype_of(settings))
     if settings.precision == "fp8":
         family.round_to_fp8(module)
+    if settings.precision == "int8":
+        round_to_int8(module)
     return module
 
 
@@ -43,9 +47,11 @@ def serving_encoder(family: Family, settings: Settings) -> Callable[[Tensor], Te
     if settings.encoder_backend == "torch":
         module = torch_encoder(family, settings)
         pack_linears(module, rows=1024)
-        return (
-            graphed(module, settings.encoder.batch_size, family.feature_shape) if settings.device == "cuda" else module
-        )
+        if settings.device == "cuda":
+            return graphed(module, settings.encoder.batch_size, family.feature_shape)
+        if settings.precision == "int8":  # Its kernels have one thread each, and whole windows share the least.
+            return lambda features: torch.cat(side_by_side(module, features.split(1)))
+        return module
     run = runner(family, settings, settings.encoder_backend, [OUTPUT])
     check(family, settings, run)
     return lambda features: run(features)[OUTPUT]
@@ -114,7 +120,7 @@ def _profile(family: Family, settings: Settings) -> Profile:
 
 def _exported(family: Family, settings: Settings, names: Sequence[str], folder: Path) -> Path:
     require("onnxscript", "Exporting the encoder")
-    if settings.precision in ("bf16", "fp8"):
+    if settings.precision not in ("fp16", "fp32"):
         raise ConfigError(f"precision: the ONNX graph is fp16 or fp32, not {settings.precision}")
     path = folder / "encoder.onnx"
     export(family.encoder(_CPU, dtype_of(settings)), _profile(family, settings), names, path)

@@ -4,13 +4,12 @@ import logging
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
-from importlib import import_module
 from pathlib import Path
 
 import torch
 from torch import Tensor, nn
 
-from engines.backends import require
+from engines.backends import onnxruntime
 from engines.runtimes.taps import Tapped
 
 INPUT = "features"
@@ -45,8 +44,7 @@ def export(module: nn.Module, profile: Profile, outputs: Sequence[str], path: Pa
 
 class OnnxGraph:
     def __init__(self, path: Path) -> None:
-        onnxruntime = import_module(require("onnxruntime", "Running the ONNX graph"))
-        self._session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
+        self._session = onnxruntime().InferenceSession(path, providers=["CPUExecutionProvider"])
         self._names = [output.name for output in self._session.get_outputs()]
 
     def __call__(self, features: Tensor) -> dict[str, Tensor]:

@@ -2,15 +2,17 @@
 
 from torch import Tensor
 
+from engines.ops.int8 import Int8Audio
 from engines.whisper.checkpoint import Shape
 
 
 class Cache:
     """Each tensor has a row for each slot."""
 
-    def __init__(self, shape: Shape, heads: int, aligned_heads: int, slots: int, like: Tensor) -> None:
+    def __init__(self, shape: Shape, heads: int, aligned_heads: int, slots: int, like: Tensor, int8: bool) -> None:
         context, head_dim = shape.max_target_positions, shape.d_model // shape.decoder_attention_heads
         self.audio = like.new_empty(slots, shape.max_source_positions, shape.d_model)
+        self.rounded_audio = Int8Audio() if int8 else None
         self.past = like.new_empty(shape.decoder_layers, slots, context, 2, heads, head_dim)
         self.queries = like.new_empty(slots, context, aligned_heads, head_dim)
 
@@ -20,6 +22,8 @@ class Cache:
 
     def admit(self, slot: int, states: Tensor) -> None:
         self.audio[slot].copy_(states, non_blocking=True)
+        if self.rounded_audio:
+            self.rounded_audio.admit(slot, self.audio[slot])
 
     @property
     def nbytes(self) -> int:

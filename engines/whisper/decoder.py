@@ -7,8 +7,11 @@ from torch import Tensor, nn
 from torch.nn.functional import pad
 
 from engines.ops import ops_for
+from engines.ops.int8 import Int8Audio
 from engines.whisper.checkpoint import Shape
 from engines.whisper.layers import AddNorm, Layer
+
+Audio = Tensor | Int8Audio
 
 
 @dataclass(frozen=True)
@@ -56,9 +59,13 @@ class CrossAttention(nn.Module):
         """(heads, head_dim, width)"""
         return self.k_proj.weight.unflatten(0, (-1, self.head_dim))
 
-    def forward(self, x: Tensor, audio: Tensor, windows: Tensor) -> tuple[Tensor, Tensor]:
+    def forward(self, x: Tensor, audio: Audio, windows: Tensor) -> tuple[Tensor, Tensor]:
         ops, query = ops_for(x), self.q_proj(x).unflatten(-1, (-1, self.head_dim))
-        mixed = ops.attend_to_audio(ops.project_heads(query, self.key_weights.mT), audio, windows, self.scale)
+        folded = ops.project_heads(query, self.key_weights.mT)
+        if isinstance(audio, Int8Audio):
+            mixed = audio.attend(folded, windows, self.scale)
+        else:
+            mixed = ops.attend_to_audio(folded, audio, windows, self.scale)
         values = ops.project_heads(mixed, self.v_proj.weight.unflatten(0, (-1, self.head_dim)))
         return self.out_proj(values.flatten(1)), query
 
@@ -70,7 +77,7 @@ class DecoderLayer(Layer):
         self.encoder_attn = CrossAttention(width, heads)
 
     def forward(
-        self, stream: Tensor, update: Tensor, lanes: Lanes, past: Tensor, audio: Tensor
+        self, stream: Tensor, update: Tensor, lanes: Lanes, past: Tensor, audio: Audio
     ) -> tuple[Tensor, Tensor, Tensor]:
         stream, x = self.self_attn_layer_norm(stream, update)
         qkv = self.self_attn.project(x)
@@ -100,11 +107,21 @@ class Decoder(nn.Module):
         self.output = nn.Linear(table.shape[1], len(table), bias=False, device="meta")
         self.output.weight = table
 
+    def even_out_output(self) -> None:
+        """The same probabilities from smaller numbers, which round better.
+
+        The embeddings lose their mean, which adds alike to all logits, and take over the last norm's uneven gains.
+        """
+        norm, table = self.layer_norm, self.output.weight - self.output.weight.mean(0)
+        self.output.bias = nn.Parameter(table @ norm.bias, requires_grad=False)
+        self.output.weight = nn.Parameter(table.mul_(norm.weight), requires_grad=False)
+        norm.weight.data, norm.bias.data = torch.ones_like(norm.weight), torch.zeros_like(norm.bias)
+
     def key_weights(self) -> Tensor:
         """The cross-attention key weights of all layers' heads: (heads, head_dim, width)."""
         return torch.cat([module.key_weights for module in self.modules() if isinstance(module, CrossAttention)])
 
-    def forward(self, lanes: Lanes, past: Tensor, audio: Tensor) -> tuple[Tensor, Tensor]:
+    def forward(self, lanes: Lanes, past: Tensor, audio: Audio) -> tuple[Tensor, Tensor]:
         """The logits for each lane's next token, and the cross-attention queries of all layers' heads.
 
         The lanes' keys and values are written to `past`: (layers, slots, context, 2, heads, head_dim).

@@ -1,25 +1,21 @@
 """Whisper's encoder."""
 
 from torch import Tensor, nn
-from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.nn.functional import gelu, scaled_dot_product_attention
+from torch.nn.functional import gelu
 
+from engines.ops.attention import FullAttention
 from engines.whisper.checkpoint import Shape
 from engines.whisper.layers import AddNorm, Layer
 
-_FASTEST_FIRST = [
-    SDPBackend.CUDNN_ATTENTION,
-    SDPBackend.FLASH_ATTENTION,
-    SDPBackend.EFFICIENT_ATTENTION,
-    SDPBackend.MATH,
-]
-
 
 class EncoderLayer(Layer):
+    def __init__(self, width: int, heads: int, hidden: int) -> None:
+        super().__init__(width, heads, hidden)
+        self.attend = FullAttention(self.self_attn.head_dim)
+
     def forward(self, stream: Tensor, update: Tensor) -> tuple[Tensor, Tensor]:
         stream, x = self.self_attn_layer_norm(stream, update)
-        query, key, value = self.self_attn.project(x).permute(2, 0, 3, 1, 4)
-        mixed = scaled_dot_product_attention(query, key, value).transpose(1, 2).flatten(2)
+        mixed = self.attend(self.self_attn.project(x))
         stream, x = self.final_layer_norm(stream, self.self_attn.out_proj(mixed))
         return stream, self.feed_forward(x)
 
@@ -42,7 +38,6 @@ class Encoder(nn.Module):
     def forward(self, features: Tensor) -> Tensor:
         stream = gelu(self.conv2(gelu(self.conv1(features)))).transpose(1, 2).contiguous()
         update = self.embed_positions.weight.expand_as(stream)
-        with sdpa_kernel(_FASTEST_FIRST, set_priority=True):
-            for layer in self.layers:
-                stream, update = layer(stream, update)
+        for layer in self.layers:
+            stream, update = layer(stream, update)
         return self.layer_norm(stream, update).normed

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from engines.device import dtype_of, open_device
+from engines.ops.int8 import round_to_int8
 from engines.ops.linear import pack_linears
 from engines.parallel.world import World
 from engines.settings import Settings
@@ -17,11 +18,14 @@ from engines.whisper.sharding import keep_own_shard, sum_over_ranks
 class LoadedDecoder:
     def __init__(self, checkpoint: Checkpoint, settings: Settings, world: World) -> None:
         device, dtype = open_device(settings.device), dtype_of(settings)
-        self._shape, self._world = checkpoint.shape, world
+        self._shape, self._world, self._int8 = checkpoint.shape, world, settings.precision == "int8"
         self._module = checkpoint.load(Decoder, "decoder", device, dtype)
         keep_own_shard(self._module, world)
         self._module.tie_output()
         self.nbytes = sum(weight.nbytes for weight in self._module.parameters())
+        if self._int8:
+            self._module.even_out_output()
+            round_to_int8(self._module)
         pack_linears(self._module, rows=8)
         sum_over_ranks(self._module, world)
 
@@ -34,11 +38,11 @@ class LoadedDecoder:
 
     def cache(self, slots: int, device: str | None = None) -> Cache:
         like = self._aligned_keys.to(device) if device else self._aligned_keys
-        return Cache(self._shape, self._heads, len(self._aligned_heads), slots, like)
+        return Cache(self._shape, self._heads, len(self._aligned_heads), slots, like, self._int8)
 
     def __call__(self, lanes: Lanes, cache: Cache) -> tuple[Tensor, Tensor]:
         """Each lane's logits, and its queries in the aligning heads."""
-        logits, queries = self._module(lanes, cache.past, cache.audio)
+        logits, queries = self._module(lanes, cache.past, cache.rounded_audio or cache.audio)
         return logits, queries[:, self._aligned_heads]
 
     def attention(self, queries: Tensor, audio: Tensor) -> Tensor:
