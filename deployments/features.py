@@ -7,7 +7,6 @@ from ray.serve.handle import DeploymentHandle
 
 from deployments.relay import Relay
 from engines.audio.container import Upload
-from engines.audio.reader import reading_cores
 from engines.errors import InputError
 from engines.family import open_family
 from engines.options import Options
@@ -23,7 +22,7 @@ class Features:
     def __init__(self, settings: Settings, encoder: DeploymentHandle) -> None:
         family = open_family(settings)
         relay = Relay(feature_stage(family, settings), settings.features, settings.windows_in_flight, encoder)
-        self._pipeline = Pipeline(family, settings, relay, reading_cores(settings))
+        self._pipeline = Pipeline(family, settings, relay)
 
     async def transcribe(self, upload: Upload, options: Options) -> Transcript | InputError:
         try:

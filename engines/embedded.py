@@ -8,7 +8,6 @@ from typing import Any, Generic, Self
 import numpy as np
 import torch
 
-from engines.audio.reader import reading_cores
 from engines.family import open_family
 from engines.options import Job
 from engines.pipeline import Pipeline
@@ -49,7 +48,7 @@ class Embedded(Pipeline):
     def __init__(self, settings: Settings) -> None:
         self.settings, family = settings, open_family(settings)
         # First, so that the reader's workers start while the model loads.
-        super().__init__(family, settings, self.run_stages, reading_cores(settings))
+        super().__init__(family, settings, self.run_stages)
         if settings.device == "cuda":
             torch.set_num_threads(1)  # The other cores are the reader's.
         self._features = Batcher(feature_stage(family, settings))

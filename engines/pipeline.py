@@ -11,7 +11,7 @@ import numpy as np
 
 from engines import seams
 from engines.audio.container import Upload
-from engines.audio.reader import Reader
+from engines.audio.reader import Reader, reading_cores
 from engines.audio.reading import Rules
 from engines.audio.window import FRAME_SECONDS, Window
 from engines.family import Family
@@ -29,12 +29,13 @@ _MOST_EXTRA_PASSES = 4
 
 
 class Pipeline:
-    def __init__(self, family: Family, settings: Settings, stages: Stages, reading_threads: int) -> None:
+    def __init__(self, family: Family, settings: Settings, stages: Stages) -> None:
         self._family = family
         self._limits = settings.limits
         self._stages = stages
         self._extra_passes = 0 if settings.benchmark_tokens else _MOST_EXTRA_PASSES
-        self._reader = Reader(reading_threads)
+        self._reader = Reader(reading_cores(settings))
+        self._requests = 0
         self._room = asyncio.Semaphore(settings.windows_in_flight)
 
     async def transcribe(self, upload: Upload, options: Options) -> Transcript:
@@ -56,7 +57,7 @@ class Pipeline:
 
         async def start_windows() -> None:
             first = None
-            async with aclosing(self._reader(upload, rules, last.times)) as steps:
+            async with aclosing(self._reader(upload, rules, last.times, self._requests)) as steps:
                 async for step in steps:
                     last.duration = step.duration or 0.0
                     for window in step.windows:
@@ -69,6 +70,7 @@ class Pipeline:
         starter = asyncio.create_task(start_windows())
         starter.add_done_callback(lambda _: started.put_nowait(None))
         earlier: list[Segment] = []
+        self._requests += 1
         try:
             while item := await started.get():
                 window, task = item
@@ -84,6 +86,7 @@ class Pipeline:
             await starter
             yield last
         finally:
+            self._requests -= 1
             for unfinished in (starter, *tasks):
                 unfinished.cancel()
 

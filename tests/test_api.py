@@ -40,7 +40,7 @@ def post(fails_at=None, **fields):
         )
 
     windows, settings = [], local_settings({"model": "openai/whisper-tiny"})
-    api = create_api(Pipeline(open_family(settings), settings, stages, reading_threads=1), settings, None)
+    api = create_api(Pipeline(open_family(settings), settings, stages), settings, None)
     return TestClient(api, raise_server_exceptions=False).post(
         "/v1/audio/transcriptions", files={"file": FILE}, data=fields
     )

@@ -70,12 +70,20 @@ def test_mixed_options_share_steps_and_keep_their_results(
     decoder, searches, alone, monkeypatch, steps_ahead, steps_between
 ):
     monkeypatch.setattr(decoder, "steps_ahead", steps_ahead)
+    monkeypatch.setattr(decoder, "_searches_a_step", 2)
     together = run(decoder, searches + [replace(search) for search in searches], steps_between)
     assert max(hypothesis.batch for hypothesis in together) > 2
     for ours, expected in zip(together, alone * 2, strict=True):
         assert (ours.prompt, ours.tokens) == (expected.prompt, expected.tokens)
         np.testing.assert_allclose(ours.logprobs, expected.logprobs, atol=1e-3)
         assert np.median(np.abs(np.subtract(ours.frames, expected.frames))) == 0
+
+
+def test_beams_that_fill_the_context_while_the_host_is_ahead(decoder, searches, monkeypatch):
+    monkeypatch.setattr(decoder, "steps_ahead", 1)
+    prompt = [searches[2].prompt[0], *[500] * 440, *searches[0].prompt]
+    (hypothesis,) = run(decoder, [replace(searches[0], prompt=prompt, beam_size=2, min_length=449, max_length=448)])
+    assert len(hypothesis.prompt + hypothesis.tokens) == 448
 
 
 def test_sampling_follows_its_seed(decoder, searches, alone):

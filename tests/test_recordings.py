@@ -24,7 +24,7 @@ def noise(seconds, level):
 
 def watched(base, stages):
     """The real pipeline, with `stages` standing between it and the model."""
-    return Pipeline(open_family(base.settings), base.settings, stages, reading_threads=1)
+    return Pipeline(open_family(base.settings), base.settings, stages)
 
 
 @pytest.mark.parametrize(

@@ -13,6 +13,8 @@ from engines.settings import Settings
 from engines.timing import StageTimes
 
 _MOST_CORES = 16
+_SMALL_BYTES = 1 << 20
+"""A smaller recording costs far more in pieces than whole, which is worth it only when it is alone."""
 
 
 def reading_cores(settings: Settings) -> int:
@@ -28,7 +30,7 @@ class Reader:
     """
 
     def __init__(self, cores: int) -> None:
-        self._cores, self._recordings = cores, 0
+        self._cores = cores
         self._workers = Workers(cores, warm_up) if cores > 1 else None
         # These threads only wait for the workers. With two for each, its next job is always queued.
         self._threads = ThreadPoolExecutor(2 * cores if self._workers else 1, "audio")
@@ -38,8 +40,10 @@ class Reader:
         if self._workers:
             self._workers.close()
 
-    async def __call__(self, upload: Upload, rules: Rules, times: StageTimes) -> AsyncGenerator[Step, None]:
-        """A recording is spread over its share of the cores, which is all of them if it is alone."""
+    async def __call__(
+        self, upload: Upload, rules: Rules, times: StageTimes, requests: int = 1
+    ) -> AsyncGenerator[Step, None]:
+        """A recording is spread over its share of the cores, among so many `requests`."""
 
         def advance(asked: float) -> Step:
             start = time.perf_counter()
@@ -48,14 +52,13 @@ class Reader:
             times.record("features", time.perf_counter() - start)
             return step
 
-        steps = read(upload, rules, self._workers, self._cores // (self._recordings + 1))
+        whole = requests > 1 and len(upload.data) < _SMALL_BYTES
+        steps = read(upload, rules, self._workers, 1 if whole else self._cores // requests)
         step, running = Step([]), None
-        self._recordings += 1
         try:
             while step.duration is None:
                 running = self._threads.submit(advance, time.perf_counter())
                 yield (step := await asyncio.wrap_future(running))
         finally:
-            self._recordings -= 1
             if running:
                 running.add_done_callback(lambda _: steps.close())

@@ -121,10 +121,11 @@ def _send(channel: socket.socket, message: object, *descriptors: int) -> None:
         socket.send_fds(channel, [b"."], [file.fileno(), *descriptors])
 
 
-def _receive(channel: socket.socket) -> tuple[Any, list[int]]:
-    _, descriptors, *_ = socket.recv_fds(channel, 1, 3)
-    if not descriptors:
+def _receive(channel: socket.socket, flags: int = 0) -> tuple[Any, list[int]]:
+    _, ancillary, *_ = channel.recvmsg(1, socket.CMSG_SPACE(12), flags)  # `socket.recv_fds` ignores its flags.
+    if not ancillary:
         raise EOFError
+    descriptors = memoryview(ancillary[0][2]).cast("i").tolist()
     with open(descriptors[0], "rb") as file:
         return pickle.load(file), descriptors[1:]
 
@@ -134,14 +135,15 @@ def _work(queue: socket.socket) -> None:
     jobs: dict[Any, Iterator[Any]] = {}
     with suppress(EOFError):
         while True:
-            ready = multiprocessing.connection.wait([*jobs, queue])
+            # A new job wakes every worker that polls, but only one of those that wait to receive.
+            ready = multiprocessing.connection.wait([*jobs, queue]) if jobs else [queue]
             for job in jobs.keys() & ready:
                 if not _advance(job, jobs[job]):
                     del jobs[job]
                     job.close()
             with suppress(BlockingIOError):
                 if queue in ready:
-                    (function, name, arguments), (data, channel) = _receive(queue)
+                    (function, name, arguments), (data, channel) = _receive(queue, socket.MSG_DONTWAIT if jobs else 0)
                     jobs[socket.socket(fileno=channel)] = function(Upload(_mapped(data), name), *arguments)
 
 
@@ -170,7 +172,6 @@ def _supervise(queue: socket.socket, count: int) -> NoReturn:
     pickle.load(sys.stdin.buffer)()
     gc.freeze()  # Or the collector would touch, and so copy, the pages that the workers share.
     os.nice(5)  # Feeding the GPU comes first.
-    queue.setblocking(False)
     workers: dict[Any, Any] = {}
     while True:
         while len(workers) < count:

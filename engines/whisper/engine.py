@@ -45,6 +45,7 @@ class TorchDecoder:
     """On a GPU the host runs a step ahead: it launches the next step before it learns who ended in the last.
 
     A step therefore decides everything on the device, and treats searches that have ended as idle.
+    A shallow model's steps are quicker than the host can admit and retire for, so under load they go in bursts.
     """
 
     def __init__(self, checkpoint: Checkpoint, tokenizer: Tokenizer, settings: Settings, world: World) -> None:
@@ -63,6 +64,7 @@ class TorchDecoder:
         self._launched: deque[tuple[list[_Entry], Download]] = deque()
         self._retired: list[tuple[list[_Entry], Download]] = []
         self.steps_ahead = 1 if device.type == "cuda" else 0
+        self._searches_a_step = 8 * shape.decoder_layers
 
         self._stream = Stream(device)
         with self._stream.use():
@@ -87,7 +89,9 @@ class TorchDecoder:
         ready, self._retired = self._retired, []
         with self._stream.use():
             if self._scheduler:
-                self._launch(self._scheduler.plan())
+                for _ in range(1 + self.steps_ahead * len(self._scheduler.running) // self._searches_a_step):
+                    self._launch(self._scheduler.plan())
+                self._launched.append((list(self._scheduler.running), Download(self._state.length)))
             while len(self._launched) > self.steps_ahead:
                 self._retire(*self._launched.popleft())
         if not (self.steps_ahead and self._scheduler):
@@ -125,14 +129,15 @@ class TorchDecoder:
         by_width = defaultdict(list)
         for entry, lanes in plan.choosing.items():
             if entry.width > 1:
-                by_width[entry.width].append([lanes, entry.slots, [entry.fed] * entry.width])
+                # The host may have fed a search past its end, which it has yet to learn of.
+                position = min(entry.fed, entry.search.max_length - 1)
+                by_width[entry.width].append([lanes, entry.slots, [position] * entry.width])
         for searches in by_width.values():
             sources, slots, positions = upload(searches, self._device).unbind(1)
             logprobs = self._choose.rules(
                 logits[sources.flatten()], self._state, slots.flatten(), positions.flatten() - 1
             )
             advance_beams(self._state, logprobs.unflatten(0, slots.shape), slots, positions[:, 0], self._tokenizer.end)
-        self._launched.append((list(plan.choosing), Download(self._state.length)))
 
     def _advance(self, slots: Tensor, positions: Tensor) -> Tensor:
         """The step itself, which on a GPU is captured as a graph."""
