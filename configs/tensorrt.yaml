@@ -10,6 +10,15 @@ http_options:
 logging_config:
   enable_access_log: false
 
+controller_options:  # These reach Serve's HTTP proxy, and cut its work for each upload.
+  runtime_env:
+    env_vars:
+      RAY_SERVE_PROXY_USE_GRPC: "1"
+      RAY_SERVE_REPLICA_GRPC_MAX_MESSAGE_LENGTH: "2000000000"
+      RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP: "0"
+      RAY_max_direct_call_object_size: "1000000"
+      grpc_proxy: ""
+
 applications:
   - name: rayscribe
     import_path: deployments.app:build

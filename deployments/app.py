@@ -11,20 +11,13 @@ from ray.serve import Application
 from deployments.decoder import Decoder
 from deployments.encoder import Encoder
 from deployments.features import Features
+from deployments.hops import REPLICA_ENVIRONMENT
 from deployments.ingress import Ingress
 from engines.family import open_family
 from engines.settings import Scaling, Settings
 
 _OPEN_REQUESTS = 1024
 """Requests that one Ingress or Features replica takes on. The limits on windows bound the real work."""
-
-_REPLICA_ENVIRONMENT = {
-    # Each call between replicas skips two thread hops.
-    "RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD": "0",
-    "RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP": "0",
-    # The stages share the cores, so an idle thread must sleep instead of spinning.
-    "GOMP_SPINCOUNT": "1000",
-}
 
 
 def build(args: dict[str, Any]) -> Application:
@@ -40,6 +33,8 @@ def build(args: dict[str, Any]) -> Application:
     def bind(kind: type, scaling: Scaling, max_ongoing: int, *downstream: Application) -> Application:
         # Ray would give every replica one thread, which is too few where a network runs on the CPU.
         threads = min(cpus, 16) if settings.device == "cpu" and kind in (Encoder, Decoder) else 1
+        # The stages share the cores, so an idle thread must sleep instead of spinning.
+        environment = REPLICA_ENVIRONMENT | {"OMP_NUM_THREADS": str(threads), "GOMP_SPINCOUNT": "1000"}
         return serve.deployment(
             name=kind.__name__,
             max_ongoing_requests=max_ongoing,
@@ -47,7 +42,7 @@ def build(args: dict[str, Any]) -> Application:
             ray_actor_options={
                 "num_cpus": 0.1,
                 "num_gpus": settings.gpus_of(scaling),
-                "runtime_env": {"env_vars": _REPLICA_ENVIRONMENT | {"OMP_NUM_THREADS": str(threads)}},
+                "runtime_env": {"env_vars": environment},
             },
             health_check_period_s=2,
             logging_config={"enable_access_log": False},

@@ -12,6 +12,7 @@ from starlette.routing import Mount
 from starlette.types import Receive, Scope, Send
 
 from deployments.api.routes import create_api
+from deployments.hops import Hop
 from engines.audio.container import Upload
 from engines.errors import InputError
 from engines.options import Options
@@ -31,15 +32,15 @@ async def _forward(scope: Scope, receive: Receive, send: Send) -> None:
 class Ingress:
     def __init__(self, settings: Settings, features: DeploymentHandle) -> None:
         self._settings = settings
-        self._transcribe: Any = features.options(method_name="transcribe")
-        self._stream: Any = features.options(method_name="stream", stream=True)
+        self._transcribe = Hop(features, method_name="transcribe")
+        self._stream = Hop(features, method_name="stream", stream=True)
         self.api = create_api(self, settings, os.environ.get("RAYSCRIBE_API_KEY"))
 
     async def transcribe(self, upload: Upload, options: Options) -> Transcript:
-        return _checked(await self._transcribe.remote(upload, options))
+        return _checked(await self._transcribe.remote(upload.data.nbytes, upload, options))
 
     async def stream(self, upload: Upload, options: Options) -> AsyncGenerator[Transcript, None]:
-        parts = self._stream.remote(upload, options)
+        parts = self._stream.remote(upload.data.nbytes, upload, options)
         try:
             async for part in parts:
                 yield _checked(part)

@@ -23,6 +23,7 @@ from ray.serve.schema import ServeDeploySchema
 
 from deployments.app import build
 from deployments.config import BUILDER, read_config, read_settings
+from deployments.hops import PROXY_ENVIRONMENT
 from engines.errors import ConfigError
 
 
@@ -95,6 +96,7 @@ def serving_settings(args: Mapping[str, Any], log: Any, env: Mapping[str, str] |
     config = {
         "http_options": {"host": "127.0.0.1", "port": port},
         "logging_config": {"enable_access_log": False},
+        "controller_options": {"runtime_env": {"env_vars": PROXY_ENVIRONMENT}},
         "applications": [{"name": "rayscribe", "import_path": BUILDER, "args": dict(args)}],
     }
     with TemporaryDirectory() as folder:

@@ -7,6 +7,7 @@ from typing import Any, Generic
 from ray import serve
 from ray.serve.handle import DeploymentHandle
 
+from deployments.hops import Hop
 from engines.handoff import Outbox
 from engines.options import Job
 from engines.settings import Batching
@@ -19,7 +20,7 @@ class Relay(Generic[Item]):
         self._stage = stage
         self._outbox = Outbox(stage.example, slots, batching.gpu)
         stage.split = self._outbox.place
-        self._following = following
+        self._following = Hop(following)
         self._idle = asyncio.Event()
         self._idle.set()
         batched: Any = self._batched
@@ -40,7 +41,7 @@ class Relay(Generic[Item]):
         await self._idle.wait()
         output = await unwrap(await self._compute(item))
         decoded: Decoded = await self._outbox.send(
-            output.tensor, lambda parcel: self._following.remote(parcel, job, self._stage.busy_for)
+            output.tensor, lambda parcel: self._following.remote(parcel.nbytes, parcel, job, self._stage.busy_for)
         )
         decoded.times.add(output.times)
         return decoded

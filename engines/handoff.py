@@ -26,6 +26,8 @@ class Ticket:
     gpu: str
     pool: bytes
     slot: int
+    nbytes = 0
+    """Of the tensor's data that travel."""
 
 
 @dataclass(frozen=True)
@@ -34,6 +36,10 @@ class Copy:
     """Raw bytes, since numpy has no bfloat16."""
     dtype: torch.dtype
     host: str
+
+    @property
+    def nbytes(self) -> int:
+        return self.data.nbytes
 
     @classmethod
     def of(cls, tensor: Tensor) -> Self:

@@ -11,6 +11,7 @@ from starlette.testclient import TestClient
 
 from deployments.api.routes import create_api
 from deployments.config import read_config
+from deployments.hops import PROXY_ENVIRONMENT
 from engines.embedded import local_settings
 from engines.family import open_family
 from engines.pipeline import Pipeline
@@ -74,4 +75,5 @@ def test_no_shipped_config_cuts_a_long_request_off():
     for path in (root / "serve_config.yaml", *root.glob("configs/*.yaml")):
         config = ServeDeploySchema.model_validate(read_config(path))
         assert (config.http_options.request_timeout_s, config.http_options.host) == (None, "127.0.0.1")
+        assert read_config(path)["controller_options"]["runtime_env"]["env_vars"] == PROXY_ENVIRONMENT
         local_settings(config.applications[0].args)

@@ -12,7 +12,7 @@ import numpy as np
 import openai
 import pytest
 from openai.types.audio import Transcription, TranscriptionVerbose, transcription_create_params
-from speech import AUDIO, CLIPS, TEXTS, encode, reading, silence, wer
+from speech import AUDIO, CLIPS, TEXTS, encode, reading, run_command, silence, wer
 
 from deployments.launch import serving_settings
 
@@ -195,3 +195,23 @@ def test_the_command_line_as_a_client(url, monkeypatch):
     monkeypatch.setenv("RAYSCRIBE_API_KEY", KEY)
     command = [sys.executable, "-m", "rayscribe", "transcribe", CLIPS[1].recording, "--url", url, "--format", "srt"]
     assert re.fullmatch(r"1\n.* --> .*\n.*young man\.\n\n", subprocess.check_output(command, text=True))
+
+
+@pytest.mark.parametrize("how", [("--concurrency", 3), ("--rate", 20, "--field", "stream=true")], ids=str)
+def test_load(url, monkeypatch, how):
+    monkeypatch.setenv("RAYSCRIBE_API_KEY", KEY)
+    result = run_command("load", CLIPS[1].recording, "--url", url, "--requests", 6, *how)
+    assert (result.exit_code, "6 answered, 0 failed" in result.stdout) == (0, True)
+    shares = {stage: int(share) for stage, share in re.findall(r"(\w+) (\d+)%", result.stdout)}
+    assert list(shares) == ["queue", "features", "encoder", "decoder", "transfer"]
+    assert shares["encoder"] > 0
+    assert sum(shares.values()) == pytest.approx(100, abs=3)
+    assert ("x real time" in result.stdout) == ("--field" not in how)
+
+
+def test_load_counts_failures_and_names_their_cause(url, monkeypatch):
+    assert "401 Send the server's API key" in run_command("load", CLIPS[1].recording, "--url", url).stderr
+    monkeypatch.setenv("RAYSCRIBE_API_KEY", KEY)
+    result = run_command("load", CLIPS[1].recording, __file__, "--url", url, "--requests", 4)
+    assert result.exit_code == 1
+    assert re.search(r"(?s)2 answered, 2 failed.*2 times: 400 The file could not be read", result.stdout)

@@ -95,13 +95,12 @@ class Tiling(NamedTuple):
 
 def _tilings(lanes: int) -> tuple[Tiling, Tiling]:
     """For the two passes. Few lanes need more programs to fill the GPU, each with more of its reads under way."""
-    if lanes <= 4:
-        return Tiling(64, 128, 32, 4, 4), Tiling(128, 64, 8, 4, 4)
-    return Tiling(64, 64, 32, 4, 4), Tiling(64, 128, 32, 4, 3)
+    scoring = Tiling(64, 128, 32, 4, 4)
+    return scoring, Tiling(128, 64, 8, 4, 5) if lanes <= 4 else Tiling(64, 128, 32, 4, 3)
 
 
 def attend_to_audio(query: Tensor, audio: Tensor, windows: Tensor, scale: float) -> Tensor:
-    attend = audio_once.attend if len(query) > 4 and audio_once.fits(query) else attend_in_two_passes
+    attend = audio_once.attend if len(query) > 8 and audio_once.fits(query) else attend_in_two_passes
     return attend(query, audio, windows, scale)
 
 
