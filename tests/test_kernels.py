@@ -13,7 +13,7 @@ if not torch.cuda.is_available():
 pytest.importorskip("triton")
 
 from engines.ops import kernels, reference
-from engines.ops.kernels import audio, audio_once, paths
+from engines.ops.kernels import audio, paths
 from engines.whisper.alignment import best_path
 from engines.whisper.checkpoint import Checkpoint
 from engines.whisper.choice import Chooser
@@ -92,9 +92,12 @@ def test_attend_to_audio_in_two_passes(random, heads, width, windows):
 @pytest.mark.parametrize(("heads", "width"), [(20, 1280), (10, 1280), (8, 512)])
 @pytest.mark.parametrize("windows", [[1], [-1, 2, 2, -1, 0], [0, 1, -1, 2] * 70, [-1] * 99 + [1]], ids=len)
 def test_attend_to_audio_in_one_pass(random, heads, width, windows):
-    if not audio_once.fits(random(1, heads, width)):
+    from engines.ops.kernels import audio_once
+
+    if not audio.fits_one_pass(heads, width, dtype := random(1).dtype):
         pytest.skip("not for this GPU and type")
     check_attention(audio_once.attend, random, heads, width, windows)
+    assert audio._for_many_lanes(heads, width, dtype) is audio_once.attend
 
 
 @pytest.mark.skipif(DEVICE == "cpu" or torch.cuda.get_device_capability() < (8, 9), reason="needs a GPU with FP8")

@@ -1,5 +1,8 @@
 """The decoder's cross-attention, on any GPU: one pass over the audio for the scores, and one to mix it."""
 
+import logging
+from collections.abc import Callable
+from functools import cache
 from typing import Any, NamedTuple
 
 import torch
@@ -7,7 +10,6 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from engines.ops.kernels import audio_once
 from engines.ops.kernels.launch import await_inputs, chained
 
 
@@ -100,8 +102,32 @@ def _tilings(lanes: int) -> tuple[Tiling, Tiling]:
 
 
 def attend_to_audio(query: Tensor, audio: Tensor, windows: Tensor, scale: float) -> Tensor:
-    attend = audio_once.attend if len(query) > 8 and audio_once.fits(query) else attend_in_two_passes
+    attend = _for_many_lanes(*query.shape[1:], query.dtype) if len(query) > 8 else attend_in_two_passes
     return attend(query, audio, windows, scale)
+
+
+def fits_one_pass(heads: int, width: int, dtype: torch.dtype) -> bool:
+    hopper = torch.cuda.is_available() and torch.cuda.get_device_capability() == (9, 0)
+    return hopper and dtype.itemsize == 2 and not width % 256 and heads * width <= 24 * 1280
+
+
+@cache
+def _for_many_lanes(heads: int, width: int, dtype: torch.dtype) -> Callable[..., Tensor]:
+    """Gluon changes with each release of Triton, so the kernel that is written in it is tried before it is trusted."""
+    if not fits_one_pass(heads, width, dtype):
+        return attend_in_two_passes
+    query, audio = (torch.randn(16, rows, width, dtype=dtype, device="cuda") for rows in (heads, 1500))
+    trial = (query, audio, torch.arange(16, device="cuda"), 0.125)
+    try:
+        from engines.ops.kernels.audio_once import attend
+
+        torch.testing.assert_close(attend(*trial), attend_in_two_passes(*trial), atol=0.05, rtol=0.02)
+    except Exception as error:
+        logging.getLogger("ray.serve").warning(
+            "Triton %s: cross-attention takes two passes. %s", triton.__version__, error
+        )
+        return attend_in_two_passes
+    return attend
 
 
 def attend_in_two_passes(query: Tensor, audio: Tensor, windows: Tensor, scale: float) -> Tensor:

@@ -18,6 +18,7 @@ from engines.ops.kernels.launch import await_inputs, chained
 TILE, CHUNK, GROUP, WARPS = map(gl.constexpr, (16, 256, 8, 8))
 """Frames, channels and heads in one matrix product, and the warps that share it."""
 _STAGES = 4
+_start_copy = getattr(async_copy, "async_load", None) or async_copy.async_copy_global_to_shared
 
 _SCORES = gl.constexpr(gl.NVMMADistributedLayout([2, 0], [8, 1, 1], [1, 16, 8]))
 _SUMS = gl.constexpr(gl.NVMMADistributedLayout([2, 0], [8, 1], [16, 8]))
@@ -50,9 +51,7 @@ def _fetch(ring: gl.tensor, audio: gl.tensor, tile: int, stop: int, FRAMES: gl.c
     at = audio + (gl.minimum(tile * TILE, FRAMES - TILE) + frame) * (CHUNKS * CHUNK) + channel
     if tile < stop:
         for chunk in gl.static_range(CHUNKS):
-            async_copy.async_copy_global_to_shared(
-                ring.index((tile * CHUNKS) % ring.shape[0] + chunk), at + chunk * CHUNK, cache_modifier=".cg"
-            )
+            _start_copy(ring.index((tile * CHUNKS) % ring.shape[0] + chunk), at + chunk * CHUNK, cache_modifier=".cg")
     async_copy.commit_group()
 
 
@@ -224,13 +223,6 @@ def _join_parts(
         gain, decay, peak = tl.exp2(log_mass - new_peak), tl.exp2(peak - new_peak), new_peak
         mix, mass = mix * decay + tl.sum(sums * gain, 0), mass * decay + tl.sum(gain, 0)
     tl.store(result + (lane * HEADS + head) * WIDTH + channel, mix / tl.maximum(mass, 1), head < HEADS)
-
-
-def fits(query: Tensor) -> bool:
-    _, heads, width = query.shape
-    if not query.is_cuda or query.element_size() != 2 or width % CHUNK.value or heads * width > 24 * 1280:
-        return False
-    return torch.cuda.get_device_capability() == (9, 0)
 
 
 def attend(query: Tensor, audio: Tensor, windows: Tensor, scale: float) -> Tensor:
