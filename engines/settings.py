@@ -110,7 +110,7 @@ def _cpu_defaults() -> dict[str, Any]:
         "features": {"target_ongoing_requests": 32, "batch_size": 8},
         "encoder": {"target_ongoing_requests": 16, "batch_size": 4},
         "decoder": {"target_ongoing_requests": 16, "batch_size": 16},
-        "limits": {"windows_per_request": 6},
+        "limits": {"windows_per_request": 16},
     }
 
 

@@ -123,8 +123,11 @@ class Int8Linear(nn.Module):
             result[rows, outputs] = kernel(x=inputs[rows])
 
         inputs = x.numpy().reshape(-1, x.shape[-1])
-        result = np.empty((len(inputs), self._outputs), np.float32)
-        side_by_side(compute, product(_slices(len(inputs), _ROWS), self._blocks))
+        if len(inputs) <= _ROWS and len(self._blocks) == 1:
+            result = self._blocks[0][1](x=inputs)
+        else:
+            result = np.empty((len(inputs), self._outputs), np.float32)
+            side_by_side(compute, product(_slices(len(inputs), _ROWS), self._blocks))
         return torch.from_numpy(result.reshape(*x.shape[:-1], -1))
 
 
@@ -136,16 +139,16 @@ class Int8FullAttention(nn.Module):
         self._kernel = _kernel(_ATTENTION, head_dim, _ALL_ROWS)
 
     def forward(self, qkv: Tensor) -> Tensor:
-        def compute(at: tuple[int, int]) -> None:
-            window, head = at
-            query, key, value = qkv[window, :, :, head].unbind(1)
-            queries, attended = query.numpy() * head_dim**-0.5, _attended(key, value)
-            for rows in _slices(frames, _QUERIES):
-                result[window, rows, head] = self._kernel(x=queries[rows], **attended)
+        def compute(at: tuple[int, int, slice]) -> None:
+            window, head, rows = at
+            inputs = {name: array[window, head] for name, array in attended.items()}
+            result[window, rows, head] = self._kernel(x=queries[window, head, rows] * head_dim**-0.5, **inputs)
 
-        windows, frames, _, heads, head_dim = qkv.shape
+        query, key, value = qkv.permute(2, 0, 3, 1, 4)
+        windows, heads, frames, head_dim = query.shape
+        queries, attended = query.numpy(), _attended(key, value)
         result = np.empty((windows, frames, heads, head_dim), np.float32)
-        side_by_side(compute, product(range(windows), range(heads)))
+        side_by_side(compute, product(range(windows), range(heads), _slices(frames, _QUERIES)))
         return torch.from_numpy(result).flatten(2)
 
 
