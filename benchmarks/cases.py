@@ -54,7 +54,7 @@ class Cases:
     async def alone(self) -> None:
         """A window's length comes from its samples, so one of the mean length is found by trial."""
         async with self._connect(self._run.fields | _WITH_TOKENS) as send:
-            lengths = list(map(_tokens, await asyncio.gather(*map(send, self._windows[: 4 * MEAN_TOKENS]))))
+            lengths = list(map(_tokens, await asyncio.gather(*map(send, self._windows[: 2 * MEAN_TOKENS]))))
         typical, tokens = min(zip(self._windows, lengths, strict=False), key=lambda trial: abs(trial[1] - MEAN_TOKENS))
         load = await self._send([typical], 9)
         report(self._contestant, "alone", f"{load.percentile(50):.0f} ms", f"{tokens} tokens; {load.stage_shares}")
@@ -62,7 +62,7 @@ class Cases:
     async def clips(self) -> None:
         clips = [_upload(flac(window[: 2 * RATE])) for window in self._speech]
         load, alone = (
-            await self._send(clips, self._run.windows // 3, clients=self._run.concurrency),
+            await self._send(clips, self._run.windows // 2, clients=self._run.concurrency),
             await self._send(clips, 9),
         )
         report(self._contestant, "2 s clips", f"{load.rate:.4g} clips/s", f"{alone.percentile(50):.0f} ms alone")
@@ -81,7 +81,7 @@ class Cases:
         loads = []
         async with self._connect(self._run.fields) as send:
             for share in _LOADS:
-                requests = max(2, round(self._run.windows * share**2))
+                requests = max(2, round(self._run.windows * share / 3))
                 loads.append(load := await Load(send, self._windows, requests).at_rate(share * self._peak))
                 note = f"p50 {load.percentile(50):.0f} ms; {requests} requests; mean batch: {load.mean_batches}"
                 report(self._contestant, f"{share:.0%} load", f"p99 {load.percentile(99):.0f} ms", note)

@@ -18,6 +18,9 @@ from engines.audio.container import Upload
 from engines.timing import STAGES, StageTimes
 from rayscribe.targets import ServerError, api_key, api_url
 
+_STAGGER = 0.005
+"""Seconds between the starts of clients. Hundreds of uploads that begin at once also end at once, late."""
+
 
 @dataclass(frozen=True)
 class Reply:
@@ -91,11 +94,12 @@ class Load:
     async def from_clients(self, concurrency: int) -> "Load":
         """Each client sends its next request when it has its reply."""
 
-        async def client() -> None:
+        async def client(index: int) -> None:
+            await asyncio.sleep(index * _STAGGER)
             for upload in self._uploads:
                 await self._request(upload, time.perf_counter())
 
-        await asyncio.gather(*(client() for _ in range(concurrency)))
+        await asyncio.gather(*map(client, range(concurrency)))
         return self
 
     async def at_rate(self, rate: float) -> "Load":
