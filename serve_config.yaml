@@ -25,7 +25,7 @@ applications:
     args:
       model: auto             # openai/whisper-base / openai/whisper-large-v3-turbo. A hub name or a folder.
       device: auto            # cpu / cuda
-      precision: auto         # fp32 / fp16
+      precision: auto         # int8 / fp16
       encoder_backend: torch  # or tensorrt
       decoder_backend: torch  # or tensorrt_llm
       tensor_parallel: 1      # GPUs that each decoder replica is split over
@@ -63,4 +63,4 @@ applications:
       limits:
         upload_mb: 2048
         audio_hours: 8
-        windows_per_request: auto  # 6 / 128
+        windows_per_request: auto  # 16 / 128

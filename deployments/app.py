@@ -33,6 +33,8 @@ def build(args: dict[str, Any]) -> Application:
     def bind(kind: type, scaling: Scaling, max_ongoing: int, *downstream: Application) -> Application:
         # Ray would give every replica one thread, which is too few where a network runs on the CPU.
         threads = min(cpus, 16) if settings.device == "cpu" and kind in (Encoder, Decoder) else 1
+        if kind is Decoder and settings.precision == "int8":  # Its kernels are too short to share well.
+            threads = max(1, threads // 2)
         # The stages share the cores, so an idle thread must sleep instead of spinning.
         environment = REPLICA_ENVIRONMENT | {"OMP_NUM_THREADS": str(threads), "GOMP_SPINCOUNT": "1000"}
         return serve.deployment(

@@ -81,7 +81,9 @@ class Whisper:
             self.build_decoder()  # Once, and outside MPI, before the ranks look for it.
         stepping: SteppingDecoder[Search, Hypothesis]
         stepping = RankGroup(settings) if settings.uses_ranks else self.stepping_decoder(World())
-        loop = StepLoop(stepping, worth_a_step=settings.decoder.batch_size * 3 // 4)
+        # On a CPU a step's cost grows with its sequences, so waiting for many saves little and leaves a long tail.
+        quarters = 3 if settings.device == "cuda" else 1
+        loop = StepLoop(stepping, worth_a_step=settings.decoder.batch_size * quarters // 4)
         return WhisperDecoder(loop, self._tokenizer, context, settings.benchmark_tokens)
 
     def build_decoder(self) -> Path:
