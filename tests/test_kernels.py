@@ -14,7 +14,7 @@ pytest.importorskip("triton")
 
 from engines.ops import kernels, reference
 from engines.ops.kernels import audio, paths
-from engines.whisper.alignment import best_path
+from engines.whisper.alignment import first_frames
 from engines.whisper.checkpoint import Checkpoint
 from engines.whisper.choice import Chooser
 from engines.whisper.choice_kernels import FusedChooser
@@ -114,10 +114,11 @@ def test_fp8_linear(with_gelu, gain):
 def test_best_paths():
     torch.manual_seed(0)
     shapes = [(1, 1), (9, 4), (6, 300)] + [(447, 1500)] * (DEVICE == "cuda")
-    maps = [torch.randint(-999, 999, shape) / 64 for shape in shapes]  # Sums of these are exact.
-    starts = paths.best_paths([each.to(DEVICE) for each in maps], 448)
-    for row, each in zip(starts, maps, strict=True):
-        assert row[: len(each)].tolist() == best_path(each.numpy())
+    sizes = torch.tensor(shapes)
+    maps = torch.randint(-999, 999, (len(shapes), *sizes.amax(0))) / 64  # Sums of these are exact.
+    starts = paths.best_paths(maps.to(DEVICE), sizes.to(DEVICE))
+    for row, expected, (tokens, _) in zip(starts, first_frames(maps, sizes), shapes, strict=True):
+        assert row[:tokens].tolist() == expected[:tokens].tolist()
 
 
 def test_the_fused_choice_is_that_of_the_rules():

@@ -1,6 +1,5 @@
 """When each token was spoken, from the cross-attention of the heads that follow the audio."""
 
-from collections.abc import Sequence
 from importlib import import_module
 
 import numpy as np
@@ -9,23 +8,32 @@ from torch import Tensor
 from torch.nn.functional import avg_pool1d
 
 
-def attention_map(queries: Tensor, key_weights: Tensor, audio: Tensor) -> Tensor:
-    """(tokens, frames): how much more each token attended to a frame than the other tokens did.
+def attention_maps(queries: Tensor, key_weights: Tensor, audio: Tensor, sizes: Tensor) -> Tensor:
+    """(windows, tokens, frames): how much more each token attended to a frame than its window's other tokens did.
 
-    queries: (tokens, heads, head_dim), saved while decoding, so that no second pass is needed.
+    queries: (windows, tokens, heads, head_dim), saved while decoding, so that no second pass is needed.
+    sizes: (windows, 2), how many of each window's tokens and frames are not padding.
     """
-    scores = queries.transpose(0, 1) @ key_weights * queries.shape[-1] ** -0.5 @ audio.T
-    weights = scores.float().softmax(-1)
-    weights = weights - weights.mean(1, keepdim=True)
-    weights = weights / (weights.square().mean(1, keepdim=True).sqrt() + 1e-12)
-    return avg_pool1d(weights.sum(0), 3, stride=1, padding=1)
+    _, rows, heads, head_dim = queries.shape
+    folded = torch.einsum("wthd,hdc->whtc", queries * head_dim**-0.5, key_weights)
+    scores = (folded.flatten(1, 2) @ audio.mT).unflatten(1, (heads, rows))
+    tokens, frames = sizes[..., None, None, None].unbind(1)
+    no_token = torch.arange(rows, device=sizes.device)[:, None] >= tokens
+    no_frame = torch.arange(audio.shape[1], device=sizes.device) >= frames
+    weights = scores.masked_fill_(no_frame, -torch.inf).softmax(3, dtype=torch.float32).masked_fill_(no_token, 0)
+    weights.sub_(weights.sum(2, keepdim=True) / tokens).masked_fill_(no_token, 0)
+    weights /= (weights.square().sum(2, keepdim=True) / tokens).sqrt() + 1e-12
+    return avg_pool1d(weights.sum(1), 3, stride=1, padding=1)
 
 
-def first_frames(maps: Sequence[Tensor], row: int) -> Tensor:
-    """For each attention map, a row that begins with the frame at which each of its tokens starts."""
-    if maps[0].is_cuda:
-        return import_module("engines.ops.kernels.paths").best_paths(maps, row)
-    return torch.from_numpy(np.stack([np.pad(best_path(each.numpy()), (0, row - len(each))) for each in maps]))
+def first_frames(maps: Tensor, sizes: Tensor) -> Tensor:
+    """(windows, tokens): the frame at which each token starts."""
+    if maps.is_cuda:
+        return import_module("engines.ops.kernels.paths").best_paths(maps, sizes)
+    starts = np.zeros(maps.shape[:2], np.int32)
+    for row, attention, (tokens, frames) in zip(starts, maps.numpy(), sizes.tolist(), strict=True):
+        row[:tokens] = best_path(attention[:tokens, :frames])
+    return torch.from_numpy(starts)
 
 
 def best_path(attention: np.ndarray) -> list[int]:

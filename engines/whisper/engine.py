@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from importlib import import_module
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -16,7 +17,6 @@ from engines.errors import ConfigError
 from engines.options import MAX_BEAM_SIZE
 from engines.parallel.world import World
 from engines.settings import Settings
-from engines.whisper.alignment import first_frames
 from engines.whisper.beams import advance_beams
 from engines.whisper.checkpoint import Checkpoint
 from engines.whisper.choice import Chooser
@@ -30,6 +30,8 @@ PROMPT_LANES = 64
 """Lanes beyond one for each slot, so that prompts move quickly through a full decoder."""
 _WORKING_BYTES = 3 << 29
 """The CUDA context, the graphs and their activations."""
+_ALIGNED_CELLS = 1 << 24
+"""Attention weights that are held at once, to align the words of searches that end together."""
 
 
 @dataclass(eq=False, kw_only=True)
@@ -64,6 +66,7 @@ class TorchDecoder:
         self._launched: deque[tuple[list[_Entry], Download]] = deque()
         self._retired: list[tuple[list[_Entry], Download]] = []
         self.steps_ahead = 1 if device.type == "cuda" else 0
+        self._cells_a_token = len(checkpoint.alignment_heads) * shape.max_source_positions
         self._searches_a_step = 8 * shape.decoder_layers
 
         self._stream = Stream(device)
@@ -160,15 +163,20 @@ class TorchDecoder:
         for entry in ended:
             entry.length, entry.batch = lengths[entry.slots[0]], batch
             self._scheduler.remove(entry)
-        state, slots = self._state, upload([entry.slots[0] for entry in ended], self._device)
-        frames = first_frames(list(map(self._attention, ended)), state.tokens.shape[1])
-        results = Download(state.tokens[slots], state.logprobs[slots], state.no_speech_prob[slots], frames)
-        self._retired.append((ended, results))
+        longest = max(entry.length - entry.prompt_length for entry in ended)
+        at_once = max(1, _ALIGNED_CELLS // (longest * self._cells_a_token))
+        for first in range(0, len(ended), at_once):
+            self._retired.append((some := ended[first : first + at_once], self._results(some)))
 
-    def _attention(self, entry: _Entry) -> Tensor:
-        slot, positions = entry.slots[0], torch.arange(entry.prompt_length - 1, entry.length - 1, device=self._device)
-        queries = self._cache.queries[self._state.origins[slot, positions], positions]
-        return self._network.attention(queries, self._cache.audio[slot, : entry.search.frames])
+    def _results(self, entries: list[_Entry]) -> Download:
+        state, audio = self._state, self._cache.audio
+        sizes = np.array([(e.length - e.prompt_length, min(e.search.frames, audio.shape[1])) for e in entries])
+        tokens, frames = sizes.max(0)
+        positions = [np.minimum(np.arange(tokens) + e.prompt_length - 1, e.length - 2) for e in entries]
+        slots, at, counts = (upload(each, self._device) for each in ([e.slots[0] for e in entries], positions, sizes))
+        queries = self._cache.queries[state.origins[slots[:, None], at], at]
+        starts = self._network.align(queries, audio[slots, :frames], counts)
+        return Download(state.tokens[slots], state.logprobs[slots], state.no_speech_prob[slots], starts)
 
     def _hypotheses(self, entries: list[_Entry], results: Download) -> Iterator[tuple[Search, Hypothesis]]:
         for entry, tokens, logprobs, no_speech_prob, frames in zip(entries, *results.wait(), strict=True):

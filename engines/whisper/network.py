@@ -8,7 +8,7 @@ from engines.ops.int8 import round_to_int8
 from engines.ops.linear import pack_linears
 from engines.parallel.world import World
 from engines.settings import Settings
-from engines.whisper.alignment import attention_map
+from engines.whisper.alignment import attention_maps, first_frames
 from engines.whisper.cache import Cache
 from engines.whisper.checkpoint import Checkpoint
 from engines.whisper.decoder import Decoder, Lanes
@@ -45,5 +45,5 @@ class LoadedDecoder:
         logits, queries = self._module(lanes, cache.past, cache.rounded_audio or cache.audio)
         return logits, queries[:, self._aligned_heads]
 
-    def attention(self, queries: Tensor, audio: Tensor) -> Tensor:
-        return self._world.sum(attention_map(queries, self._aligned_keys, audio))
+    def align(self, queries: Tensor, audio: Tensor, sizes: Tensor) -> Tensor:
+        return first_frames(self._world.sum(attention_maps(queries, self._aligned_keys, audio, sizes)), sizes)

@@ -17,7 +17,6 @@ from engines.device import Download, open_device, upload
 from engines.errors import ConfigError
 from engines.parallel.world import World
 from engines.settings import Settings
-from engines.whisper.alignment import first_frames
 from engines.whisper.checkpoint import Checkpoint
 from engines.whisper.decoder import Lanes
 from engines.whisper.network import LoadedDecoder
@@ -147,9 +146,10 @@ class RescoringDecoder:
     def _rescore(self, search: Search, tokens: list[int], since: float, batch: int) -> Hypothesis:
         tokens = [*tokens, self._tokenizer.end][: search.max_length - len(search.prompt)]
         logprobs, queries, no_speech = self._follow(search, tokens)
-        attention = self._network.attention(queries, self._cache.audio[0, : search.frames])
+        sizes = upload([[len(tokens), search.frames]], self._device)
+        aligned = self._network.align(queries[None], self._cache.audio[:1], sizes)
         # A near tie under the timestamp rule can fall the other way here, which would score as impossible.
         chosen = logprobs.gather(1, upload(tokens, self._device)[:, None])[:, 0].nan_to_num(neginf=-1)
-        scores, no_speech_prob, (frames,) = Download(chosen, no_speech, first_frames([attention], self._context)).wait()
+        scores, no_speech_prob, (frames,) = Download(chosen, no_speech, aligned).wait()
         starts, seconds = frames[: len(tokens)].tolist(), time.perf_counter() - since
         return Hypothesis(search.prompt, tokens, scores.tolist(), float(no_speech_prob), starts, seconds, batch)
