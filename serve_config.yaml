@@ -25,7 +25,7 @@ applications:
     args:
       model: auto             # openai/whisper-base / openai/whisper-large-v3-turbo. A hub name or a folder.
       device: auto            # cpu / cuda
-      precision: auto         # int8 / fp16
+      precision: auto         # int8 / fp8 or fp16. See docs/configuration.md for other models.
       encoder_backend: torch  # or tensorrt
       decoder_backend: torch  # or tensorrt_llm
       tensor_parallel: 1      # GPUs that each decoder replica is split over
@@ -33,12 +33,12 @@ applications:
 
       ingress:
         gpu: 0
-        min_replicas: auto    # 1 / one for each 8 cores, at most 2
+        min_replicas: auto    # 1 / one for each 5 cores, at most 3
         max_replicas: auto    # the same
         target_ongoing_requests: auto  # 64 / 256
 
       features:
-        gpu: auto             # 0 / 0.02
+        gpu: auto             # 0 / 0.02, or 0 on a GPU of up to 32 GB
         batch_size: auto      # 8 / 16
         batch_wait_ms: 0
         min_replicas: auto    # 1 / one for each 4 cores, at most 4
@@ -47,7 +47,7 @@ applications:
 
       encoder:
         gpu: auto             # 0 / 0.3
-        batch_size: auto      # 4 / 16
+        batch_size: auto      # 4 / 16, or 8 on a GPU of up to 32 GB
         batch_wait_ms: 0
         min_replicas: 1
         max_replicas: 1
@@ -55,7 +55,7 @@ applications:
 
       decoder:
         gpu: auto             # 0 / 0.6
-        batch_size: auto      # 16 / 256, or as many sequences as fit in the GPU fraction
+        batch_size: auto      # 16 / 384, or 64 on a GPU of up to 32 GB, or as many as fit in the GPU fraction
         min_replicas: 1
         max_replicas: 1
         target_ongoing_requests: auto  # 16 / 256

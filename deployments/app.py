@@ -14,6 +14,7 @@ from deployments.features import Features
 from deployments.hops import REPLICA_ENVIRONMENT
 from deployments.ingress import Ingress
 from engines.family import open_family
+from engines.machine import local_gpu
 from engines.settings import Scaling, Settings
 
 _OPEN_REQUESTS = 1024
@@ -27,7 +28,7 @@ def build(args: dict[str, Any]) -> Application:
         has_gpu, cpus = "GPU" in resources, int(resources.get("CPU", 1))
     else:
         has_gpu, cpus = torch.cuda.is_available(), os.cpu_count() or 1
-    settings = Settings.resolve(args, has_gpu=has_gpu, cpus=cpus)
+    settings = Settings.resolve(args, gpu=local_gpu() if has_gpu else None, cpus=cpus)
     open_family(settings)  # A wrong model or a missing backend fails here, and the download happens once.
 
     def bind(kind: type, scaling: Scaling, max_ongoing: int, *downstream: Application) -> Application:

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from engines.family import open_family
+from engines.machine import local_gpu
 from engines.options import Job
 from engines.pipeline import Pipeline
 from engines.settings import Settings
@@ -17,7 +18,7 @@ from engines.transcript import Decoded
 
 
 def local_settings(given: Mapping[str, Any]) -> Settings:
-    return Settings.resolve(given, has_gpu=torch.cuda.is_available(), cpus=os.cpu_count() or 1)
+    return Settings.resolve(given, gpu=local_gpu() if torch.cuda.is_available() else None, cpus=os.cpu_count() or 1)
 
 
 class Batcher(Generic[Item]):

@@ -7,7 +7,11 @@ from typing import Any, Literal, Self
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
 from engines.errors import ConfigError
+from engines.machine import Gpu
 from engines.options import MAX_BEAM_SIZE
+
+_ACCURATE_IN = {"int8": ("openai/whisper-base",), "fp8": ("openai/whisper-large-v3-turbo",)}
+"""The models that have passed `benchmarks.accuracy` in an 8-bit precision, and so get it by default."""
 
 
 class Section(BaseModel):
@@ -92,11 +96,18 @@ class Settings(Section):
         return round(sum(self.gpus_of(stage) * stage.min_replicas for stage in stages), 4)
 
     @classmethod
-    def resolve(cls, given: Mapping[str, Any], *, has_gpu: bool, cpus: int) -> Self:
+    def resolve(cls, given: Mapping[str, Any], *, gpu: Gpu | None, cpus: int) -> Self:
         """Validate `given`, which may use dotted keys, over the defaults for this machine."""
-        on_gpu = given.get("device") == "cuda" or (has_gpu and given.get("device") != "cpu")
+        on_gpu = given.get("device") == "cuda" or (gpu and given.get("device") != "cpu")
+        defaults = _gpu_defaults(gpu or Gpu(), cpus) if on_gpu else _cpu_defaults()
+        asked = _merged(defaults, given)
+        if not on_gpu and asked["model"] in _ACCURATE_IN["int8"]:
+            defaults["precision"] = "int8"
+        on_torch = asked.get("encoder_backend", "torch") == asked.get("decoder_backend", "torch") == "torch"
+        if on_gpu and gpu and gpu.has_fp8 and on_torch and asked["model"] in _ACCURATE_IN["fp8"]:
+            defaults["precision"] = "fp8"
         try:
-            return cls.model_validate(_merged(_gpu_defaults(cpus) if on_gpu else _cpu_defaults(), given))
+            return cls.model_validate(_merged(defaults, given))
         except ValidationError as error:
             raise ConfigError("; ".join(map(_explain, error.errors()))) from None
 
@@ -105,7 +116,7 @@ def _cpu_defaults() -> dict[str, Any]:
     return {
         "model": "openai/whisper-base",
         "device": "cpu",
-        "precision": "int8",
+        "precision": "fp32",
         "ingress": {"target_ongoing_requests": 64},
         "features": {"target_ongoing_requests": 32, "batch_size": 8},
         "encoder": {"target_ongoing_requests": 16, "batch_size": 4},
@@ -114,23 +125,25 @@ def _cpu_defaults() -> dict[str, Any]:
     }
 
 
-def _gpu_defaults(cpus: int) -> dict[str, Any]:
+def _gpu_defaults(gpu: Gpu, cpus: int) -> dict[str, Any]:
     # HTTP, audio decoding and speech detection run on CPUs, and one process of each cannot feed a GPU.
-    ingresses, readers = max(1, min(cpus // 8, 2)), max(1, min(cpus // 4, 4))
+    ingresses, readers = max(1, min(cpus // 5, 3)), max(1, min(cpus // 4, 4))
+    # A small GPU has no room for a CUDA context for each Features replica, and is too slow to need one.
+    large = gpu.gigabytes > 32
     return {
         "model": "openai/whisper-large-v3-turbo",
         "device": "cuda",
         "precision": "fp16",
         "ingress": {"target_ongoing_requests": 256, "min_replicas": ingresses, "max_replicas": ingresses},
         "features": {
-            "gpu": 0.02,
+            "gpu": 0.02 if large else 0,
             "target_ongoing_requests": 128,
             "batch_size": 16,
             "min_replicas": readers,
             "max_replicas": readers,
         },
-        "encoder": {"gpu": 0.3, "target_ongoing_requests": 256, "batch_size": 16},
-        "decoder": {"gpu": 0.6, "target_ongoing_requests": 256, "batch_size": 256},
+        "encoder": {"gpu": 0.3, "target_ongoing_requests": 256, "batch_size": 16 if large else 8},
+        "decoder": {"gpu": 0.6, "target_ongoing_requests": 256, "batch_size": 384 if large else 64},
         "limits": {"windows_per_request": 128},
     }
 

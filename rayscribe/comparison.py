@@ -30,8 +30,8 @@ def run(
     family, samples = open_family(settings), clip.samples(file.read_bytes() if file else None)
     names = select(list(encoders.markable(family)), patterns)
     verdicts = []
-    # int8 has no ONNX graph, and moves tensors by more than a tolerance that is meant for backends.
-    precisions = precisions or ["fp32" if settings.precision == "int8" else settings.precision]
+    # Eight bits have no ONNX graph, and move tensors by more than a tolerance that is meant for backends.
+    precisions = precisions or [{"int8": "fp32", "fp8": "fp16"}.get(settings.precision, settings.precision)]
     for backend, precision in product(backends or [settings.encoder_backend], precisions):
         variant = settings.model_copy(update={"precision": str(precision)})
         runner = encoders.runner(family, variant, backend, names)

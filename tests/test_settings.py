@@ -9,6 +9,7 @@ from deployments.config import read_config, read_settings
 from deployments.launch import serving
 from engines.errors import ConfigError
 from engines.family import open_family
+from engines.machine import Gpu, local_gpu
 from engines.settings import Settings
 from engines.whisper.checkpoint import Checkpoint
 
@@ -17,7 +18,7 @@ ARGS = read_config(CONFIG)["applications"][0]["args"]
 
 
 def resolve(given, has_gpu=False):
-    return Settings.resolve(given, has_gpu=has_gpu, cpus=16)
+    return Settings.resolve(given, gpu=Gpu() if has_gpu else None, cpus=16)
 
 
 @pytest.mark.parametrize(
@@ -28,6 +29,31 @@ def test_the_shipped_config_is_the_defaults_for_either_machine(has_gpu, model):
     assert settings == resolve({}, has_gpu)
     assert settings.model == model
     assert sum(stage.gpu * stage.max_replicas for stage in (settings.features, settings.encoder, settings.decoder)) <= 1
+
+
+@pytest.mark.parametrize(
+    ("given", "gpu", "precision"),
+    [
+        ({}, None, "int8"),
+        ({"model": "my/fine-tune"}, None, "fp32"),
+        (ARGS, Gpu(140, True), "fp8"),
+        ({}, Gpu(80, False), "fp16"),
+        ({"device": "cuda"}, None, "fp16"),
+        ({"model": "openai/whisper-base"}, Gpu(140, True), "fp16"),
+        ({"encoder_backend": "tensorrt"}, Gpu(140, True), "fp16"),
+        ({"precision": "bf16"}, Gpu(140, True), "bf16"),
+    ],
+)
+def test_eight_bits_are_the_default_only_where_they_are_known_to_be_accurate(given, gpu, precision):
+    assert Settings.resolve(given, gpu=gpu, cpus=16).precision == precision
+
+
+def test_the_defaults_fit_the_least_gpu(tmp_path, monkeypatch):
+    (program := tmp_path / "nvidia-smi").write_text("#!/bin/sh\necho 81559, 10.0; echo 15360, 7.5")
+    program.chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    settings = Settings.resolve({}, gpu=local_gpu.__wrapped__(), cpus=16)
+    assert (settings.precision, settings.features.gpu, settings.decoder.batch_size) == ("fp16", 0, 64)
 
 
 def test_the_shipped_config_shows_every_setting():

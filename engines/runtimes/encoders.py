@@ -16,6 +16,7 @@ from engines.cache import EngineCache, platform
 from engines.device import dtype_of, open_device
 from engines.errors import ConfigError
 from engines.family import Family
+from engines.machine import FP8_CAPABILITY
 from engines.ops.int8 import round_to_int8
 from engines.ops.linear import pack_linears
 from engines.ops.threads import side_by_side
@@ -37,6 +38,8 @@ _CPU = torch.device("cpu")
 def torch_encoder(family: Family, settings: Settings) -> nn.Module:
     module = family.encoder(open_device(settings.device), dtype_of(settings))
     if settings.precision == "fp8":
+        if settings.device == "cuda" and torch.cuda.get_device_capability() < FP8_CAPABILITY:
+            raise ConfigError(f"precision: the {torch.cuda.get_device_name()} has no fp8. Use fp16.")
         family.round_to_fp8(module)
     if settings.precision == "int8":
         round_to_int8(module)
