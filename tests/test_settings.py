@@ -36,7 +36,7 @@ def test_the_shipped_config_is_the_defaults_for_either_machine(has_gpu, model):
     [
         ({}, None, "int8"),
         ({"model": "my/fine-tune"}, None, "fp32"),
-        (ARGS, Gpu(140, True), "fp16"),
+        (ARGS, Gpu(140, True), "fp8"),
         ({}, Gpu(80, False), "fp16"),
         ({"device": "cuda"}, None, "fp16"),
         ({"model": "openai/whisper-base"}, Gpu(140, True), "fp16"),
