@@ -9,7 +9,7 @@ from torch.nn.functional import pad
 from engines.ops import ops_for
 from engines.ops.int8 import Int8Audio
 from engines.whisper.checkpoint import Shape
-from engines.whisper.layers import AddNorm, Layer
+from engines.whisper.layers import AddNorm, Layer, embedding
 
 Audio = Tensor | Int8Audio
 
@@ -92,8 +92,8 @@ class Decoder(nn.Module):
     def __init__(self, shape: Shape) -> None:
         super().__init__()
         width = shape.d_model
-        self.embed_tokens = nn.Embedding(shape.vocab_size, width)
-        self.embed_positions = nn.Embedding(shape.max_target_positions, width)
+        self.embed_tokens = embedding(shape.vocab_size, width)
+        self.embed_positions = embedding(shape.max_target_positions, width)
         self.layers = nn.ModuleList(
             DecoderLayer(width, shape.decoder_attention_heads, shape.decoder_ffn_dim)
             for _ in range(shape.decoder_layers)

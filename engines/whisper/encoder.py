@@ -5,7 +5,7 @@ from torch.nn.functional import gelu
 
 from engines.ops.attention import FullAttention
 from engines.whisper.checkpoint import Shape
-from engines.whisper.layers import AddNorm, Layer
+from engines.whisper.layers import AddNorm, Layer, embedding
 
 
 class EncoderLayer(Layer):
@@ -28,7 +28,7 @@ class Encoder(nn.Module):
         width = shape.d_model
         self.conv1 = nn.Conv1d(shape.num_mel_bins, width, 3, padding=1)
         self.conv2 = nn.Conv1d(width, width, 3, stride=2, padding=1)
-        self.embed_positions = nn.Embedding(shape.max_source_positions, width)
+        self.embed_positions = embedding(shape.max_source_positions, width)
         self.layers = nn.ModuleList(
             EncoderLayer(width, shape.encoder_attention_heads, shape.encoder_ffn_dim)
             for _ in range(shape.encoder_layers)

@@ -14,6 +14,11 @@ class Normed(NamedTuple):
     normed: Tensor
 
 
+def embedding(rows: int, width: int) -> nn.Embedding:
+    """Without random values. Drawing them on the meta device imports torch's compiler, which takes a second."""
+    return nn.Embedding.from_pretrained(torch.empty(rows, width))
+
+
 class AddNorm(nn.LayerNorm):
     normed_dtype: torch.dtype | None = None
 
