@@ -30,9 +30,8 @@ class Hop:
 
     def __init__(self, handle: DeploymentHandle, **options: Any) -> None:
         self._by_reference = handle.options(**options)
-        self._by_value = handle.options(
-            _by_reference=False, request_serialization="pickle", response_serialization="pickle", **options
-        )
+        # Replies keep the slower cloudpickle, which Ray's errors need.
+        self._by_value = handle.options(_by_reference=False, request_serialization="pickle", **options)
 
     def remote(self, nbytes: int, *arguments: Any) -> Any:
         return (self._by_value if nbytes < _DIRECT_BYTES else self._by_reference).remote(*arguments)

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from engines import clip
+from engines.embedded import local_settings
 from engines.family import open_family
 from engines.runtimes import encoders
 from engines.runtimes.differences import Difference
@@ -33,7 +34,8 @@ def run(
     # Eight bits have no ONNX graph, and move tensors by more than a tolerance that is meant for backends.
     precisions = precisions or [{"int8": "fp32", "fp8": "fp16"}.get(settings.precision, settings.precision)]
     for backend, precision in product(backends or [settings.encoder_backend], precisions):
-        variant = settings.model_copy(update={"precision": str(precision)})
+        on_torch = {"encoder_backend": "torch", "decoder_backend": "torch"}  # `runner` is told the backend.
+        variant = local_settings(settings.model_dump() | on_torch | {"precision": str(precision)})
         runner = encoders.runner(family, variant, backend, names)
         print(f"{backend} {precision} against torch fp32")
         verdicts.append(_report(encoders.compare(family, variant, runner, names, samples), tolerance))

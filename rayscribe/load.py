@@ -51,10 +51,12 @@ async def sender(url: str, fields: Sequence[tuple[str, str]]) -> AsyncIterator[S
             async with session.post(f"{api_url(url)}/audio/transcriptions", data=form) as response:
                 first, began_at = await response.content.readany(), time.perf_counter()
                 body = first + await response.content.read()
+        except ValueError as error:
+            raise ServerError(f"{url} is not a URL that can be used: {error.__cause__ or error}") from None
         except aiohttp.ClientError as error:
             raise ServerError(f"No answer from {url}: {error}") from None
         # A stream that fails ends with an error in place of its last event.
-        last = body.rpartition(b"\ndata: ")[2] if response.content_type == "text/event-stream" else b""
+        last = (b"\n" + body).rpartition(b"\ndata: ")[2] if response.content_type == "text/event-stream" else b""
         if response.status != 200 or last.startswith(b'{"error"'):
             raise ServerError(f"{response.status} {_message(last or body) or response.reason}")
         return Reply(body, _stage_times(response.headers.get("Server-Timing", "")), began_at)
@@ -133,9 +135,12 @@ class Load:
 
     @property
     def stage_shares(self) -> str:
-        """`transfer` is what the server's stages do not account for: HTTP, and the hop to Features."""
+        """`transfer` is what the server's stages do not account for: HTTP, and the hop to Features.
+
+        A stream's stages are those up to its first text.
+        """
         seconds = {stage: sum(reply.times.seconds[stage] for reply in self.replies) for stage in STAGES}
-        seconds["transfer"] = max(0, sum(self.latencies) - sum(seconds.values()))
+        seconds["transfer"] = max(0, sum(self.waits_for_text) - sum(seconds.values()))
         return ", ".join(f"{stage} {spent / sum(seconds.values()):.0%}" for stage, spent in seconds.items())
 
     @property

@@ -33,6 +33,20 @@ def test_an_error_is_one_line(arguments, cause):
     assert cause in result.stderr.splitlines()[-1]
 
 
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        (("--url", "127.0.0.1:1"), "No answer from"),
+        (("--url", "127.0.0.1:99999"), "not a URL"),
+        (("--rate", 1, "--concurrency", 1), "not both"),
+        (("--field", "stream"), "name=value"),
+    ],
+)
+def test_load_names_what_is_wrong(options, cause):
+    result = run_command("load", CLIPS[1].recording, *options)
+    assert (result.exit_code, cause in result.stderr) == (2, True)
+
+
 def test_turbo_refuses_to_translate_and_names_the_setting(tmp_path):
     model = save_random_model(tmp_path, "openai/whisper-tiny", decoder_layers=1)
     result = run_command("transcribe", CLIPS[1].recording, "--model", model, "--translate")

@@ -107,6 +107,20 @@ def test_a_cancelled_search_frees_its_slots(decoder, searches, alone):
     assert (hypothesis.tokens, hypothesis.batch) == (alone[0].tokens, 1)
 
 
+@pytest.mark.parametrize(("worth_a_step", "last_more_in"), [(2, 1000), (8, 0)])
+def test_steps_wait_for_searches_that_are_on_their_way(decoder, searches, worth_a_step, last_more_in):
+    async def scenario():
+        first = asyncio.create_task(loop(replace(short), more_in=1000))
+        await asyncio.sleep(0.3)
+        assert not first.done()
+        return await asyncio.wait_for(asyncio.gather(first, loop(short, last_more_in)), 60)
+
+    short, loop = replace(searches[0], max_length=6), StepLoop(decoder, worth_a_step)
+    first, second = asyncio.run(scenario())
+    loop.close()
+    assert first.tokens == second.tokens
+
+
 def test_a_bad_search_fails_alone(decoder, searches, alone):
     async def scenario():
         return await asyncio.gather(

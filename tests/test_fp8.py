@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import torch
-from speech import AUDIO, TEXTS, transcribe, wer
+from speech import AUDIO, TEXTS, run_command, transcribe, wer
 
 from engines.embedded import Embedded, local_settings
 from engines.family import open_family
@@ -44,3 +44,9 @@ def test_batch_mates_change_nothing(encoder, features):
 def test_the_words_hold():
     with Embedded(SETTINGS) as pipeline:
         assert wer(TEXTS[0], transcribe(pipeline, AUDIO[0]).text) < 20
+
+
+def test_compare_leaves_out_the_tensors_that_have_a_gain():
+    options = ("--precision", "fp8", "--mark", "layers.1.*", "--tolerance", 0.3)
+    result = run_command("compare", "--model", SETTINGS.model, *options)
+    assert (result.exit_code, "layers.1.fc2" in result.stdout, "layers.1.fc1" in result.stdout) == (0, True, False)

@@ -53,7 +53,7 @@ class StepLoop(Generic[Request, Result]):
         """`more_in` is the seconds until further requests are due, or 0 if none is."""
         future: Future[Result] = Future()
         if more_in is not None:
-            self._waiting_until = time.monotonic() + 1.5 * more_in
+            self._waiting_until = time.monotonic() + more_in + min(more_in / 2, 0.25)
         self._inbox.put(partial(self._add, request, future))
         try:
             return await asyncio.wrap_future(future)

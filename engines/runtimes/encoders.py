@@ -17,6 +17,7 @@ from engines.device import dtype_of, open_device
 from engines.errors import ConfigError
 from engines.family import Family
 from engines.machine import FP8_CAPABILITY
+from engines.ops.fp8 import FP8
 from engines.ops.int8 import round_to_int8
 from engines.ops.linear import pack_linears
 from engines.ops.threads import side_by_side
@@ -72,13 +73,17 @@ def check(family: Family, settings: Settings, run: Runner) -> None:
 def compare(
     family: Family, settings: Settings, run: Runner, names: Sequence[str], samples: np.ndarray
 ) -> list[Difference]:
-    """Each named tensor from `run` against fp32 torch, on the first window of `samples`."""
+    """Each named tensor from `run` against fp32 torch, on the first window of `samples`.
+
+    FP8 tensors are left out, since they hold their values times a gain.
+    """
     device = open_device(settings.device)
     with torch.no_grad():
         features = family.feature_extractor(device)([samples[: family.window_samples]])
         results = run(features.to(dtype_of(settings)))
         expected = Tapped(family.encoder(device, torch.float32), names)(features)
-    differences = [difference(name, results[name], truth) for name, truth in zip(names, expected, strict=True)]
+    truths = dict(zip(names, expected, strict=True))
+    differences = [difference(name, results[name], truths[name]) for name in names if results[name].dtype != FP8]
     torch.cuda.empty_cache()
     return differences
 
