@@ -10,7 +10,10 @@ from engines.errors import ConfigError
 from engines.machine import Gpu
 from engines.options import MAX_BEAM_SIZE
 
-_ACCURATE_IN = {"int8": ("openai/whisper-base",), "fp8": ("openai/whisper-large-v3-turbo",)}
+_ACCURATE_IN = {
+    "int8": ("openai/whisper-base", "openai/whisper-large-v3-turbo"),
+    "fp8": ("openai/whisper-large-v3-turbo",),
+}
 """The models that have passed `benchmarks.accuracy` in an 8-bit precision, and so get it by default."""
 
 
