@@ -1,6 +1,7 @@
 """The service's settings. Anything left out, or set to `auto`, is chosen for the machine."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, Literal, Self
 
@@ -109,6 +110,10 @@ class Settings(Section):
         on_torch = asked.get("encoder_backend", "torch") == asked.get("decoder_backend", "torch") == "torch"
         if on_gpu and gpu and gpu.has_fp8 and on_torch and asked["model"] in _ACCURATE_IN["fp8"]:
             defaults["precision"] = "fp8"
+        for stage in ("ingress", "features") if on_gpu else ():
+            with suppress(TypeError, ValueError):  # Validation names a bad value.
+                most = int(asked[stage]["max_replicas"])
+                defaults[stage]["min_replicas"] = min(defaults[stage]["min_replicas"], most)
         try:
             return cls.model_validate(_merged(defaults, given))
         except ValidationError as error:

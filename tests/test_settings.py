@@ -63,6 +63,10 @@ def test_the_shipped_config_shows_every_setting():
     assert Settings.model_fields.keys() - ARGS.keys() == {"benchmark_tokens"}
 
 
+def test_chosen_replicas_stay_within_a_given_maximum():
+    assert resolve({"ingress.max_replicas": "2"}, has_gpu=True).ingress.min_replicas == 2
+
+
 def test_dotted_keys_from_the_command_line():
     assert resolve({"encoder.batch_size": "2"}).encoder.batch_size == 2
 
