@@ -13,7 +13,7 @@ from typer import Option
 
 from benchmarks import ours, peers
 from benchmarks.cases import CASES
-from benchmarks.results import Run
+from benchmarks.results import Run, pairs
 from benchmarks.workload import SHAPES, save_random_model
 
 CONTESTANTS = {
@@ -28,10 +28,6 @@ def _isolated(function: Any, *args: Any, **kwargs: Any) -> Any:
     """A new process gives back all of the GPU's memory when it ends."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         return pool.submit(function, *args, **kwargs).result()
-
-
-def _pairs(items: list[str] | None) -> dict[str, Any]:
-    return dict(item.split("=", 1) for item in items or [])
 
 
 def main(
@@ -62,8 +58,8 @@ def main(
             windows=windows or (4000 if gpu else 32),
             concurrency=concurrency or (512 if gpu else 8),
             peer_batch=128 if gpu else 8,
-            settings=_pairs(setting),
-            fields=_pairs(field),
+            settings=pairs(setting),
+            fields=pairs(field),
             cases=list(CASES) if case == ["all"] else case or ["alone"],
             plot=plot,
         )

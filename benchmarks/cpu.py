@@ -16,6 +16,7 @@ import openai
 import typer
 from typer import Argument, Option
 
+from benchmarks.results import pairs
 from benchmarks.workload import flac, read
 from deployments.launch import serving_settings
 from engines import backends, clip
@@ -102,7 +103,7 @@ def main(
     chosen = [each for each in cases(source, limit) if not case or each.name in case]
     print(f"{model}, greedy, {chosen[0].seconds:.0f} s of audio, {os.cpu_count()} cores.\n")
     print("| case | | times real time | errors |\n|---|---|---|---|")
-    ours = served(chosen, {"model": model, "device": "cpu"} | dict(each.split("=", 1) for each in setting or []))
+    ours = served(chosen, {"model": model, "device": "cpu"} | pairs(setting))
     peer = faster_whisper(chosen, model)
     print("\n" + "\n".join(f"{name}: {ours[name] / peer[name]:.2f} times faster-whisper's best" for name in ours))
 

@@ -19,5 +19,9 @@ class Run:
     plot: Path | None
 
 
+def pairs(items: list[str] | None) -> dict[str, Any]:
+    return dict(item.split("=", 1) for item in items or [])
+
+
 def report(contestant: str, case: str, figure: str, note: str = "") -> None:
     print(f"| {contestant} | {case} | {figure} | {note} |", flush=True)

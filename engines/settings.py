@@ -103,25 +103,15 @@ class Settings(Section):
     def resolve(cls, given: Mapping[str, Any], *, gpu: Gpu | None, cpus: int) -> Self:
         """Validate `given`, which may use dotted keys, over the defaults for this machine."""
         on_gpu = given.get("device") == "cuda" or (gpu and given.get("device") != "cpu")
-        defaults = _gpu_defaults(gpu or Gpu(), cpus) if on_gpu else _cpu_defaults()
-        asked = _merged(defaults, given)
-        if not on_gpu and asked["model"] in _ACCURATE_IN["int8"]:
-            defaults["precision"] = "int8"
-        on_torch = asked.get("encoder_backend", "torch") == asked.get("decoder_backend", "torch") == "torch"
-        if on_gpu and gpu and gpu.has_fp8 and on_torch and asked["model"] in _ACCURATE_IN["fp8"]:
-            defaults["precision"] = "fp8"
-        for stage in ("ingress", "features") if on_gpu else ():
-            with suppress(TypeError, ValueError):  # Validation names a bad value.
-                most = int(asked[stage]["max_replicas"])
-                defaults[stage]["min_replicas"] = min(defaults[stage]["min_replicas"], most)
+        defaults = _gpu_defaults(gpu or Gpu(), cpus, given) if on_gpu else _cpu_defaults(given)
         try:
             return cls.model_validate(_merged(defaults, given))
         except ValidationError as error:
             raise ConfigError("; ".join(map(_explain, error.errors()))) from None
 
 
-def _cpu_defaults() -> dict[str, Any]:
-    return {
+def _cpu_defaults(given: Mapping[str, Any]) -> dict[str, Any]:
+    defaults: dict[str, Any] = {
         "model": "openai/whisper-base",
         "device": "cpu",
         "precision": "fp32",
@@ -131,14 +121,17 @@ def _cpu_defaults() -> dict[str, Any]:
         "decoder": {"target_ongoing_requests": 16, "batch_size": 16},
         "limits": {"windows_per_request": 16},
     }
+    if _merged(defaults, given)["model"] in _ACCURATE_IN["int8"]:
+        defaults["precision"] = "int8"
+    return defaults
 
 
-def _gpu_defaults(gpu: Gpu, cpus: int) -> dict[str, Any]:
+def _gpu_defaults(gpu: Gpu, cpus: int, given: Mapping[str, Any]) -> dict[str, Any]:
     # HTTP, audio decoding and speech detection run on CPUs, and one process of each cannot feed a GPU.
     ingresses, readers = max(1, min(cpus // 5, 3)), max(1, min(cpus // 4, 4))
     # A small GPU has no room for a CUDA context for each Features replica, and is too slow to need one.
     large = gpu.gigabytes > 32
-    return {
+    defaults: dict[str, Any] = {
         "model": "openai/whisper-large-v3-turbo",
         "device": "cuda",
         "precision": "fp16",
@@ -154,6 +147,14 @@ def _gpu_defaults(gpu: Gpu, cpus: int) -> dict[str, Any]:
         "decoder": {"gpu": 0.6, "target_ongoing_requests": 256, "batch_size": 384 if large else 64},
         "limits": {"windows_per_request": 128},
     }
+    asked = _merged(defaults, given)
+    on_torch = asked.get("encoder_backend", "torch") == asked.get("decoder_backend", "torch") == "torch"
+    if gpu.has_fp8 and on_torch and asked["model"] in _ACCURATE_IN["fp8"]:
+        defaults["precision"] = "fp8"
+    for stage in ("ingress", "features"):
+        with suppress(TypeError, ValueError):  # Validation names a bad value.
+            defaults[stage]["min_replicas"] = min(defaults[stage]["min_replicas"], int(asked[stage]["max_replicas"]))
+    return defaults
 
 
 def _merged(defaults: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:

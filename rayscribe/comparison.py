@@ -33,8 +33,8 @@ def run(
     verdicts = []
     # Eight bits have no ONNX graph, and move tensors by more than a tolerance that is meant for backends.
     precisions = precisions or [{"int8": "fp32", "fp8": "fp16"}.get(settings.precision, settings.precision)]
+    on_torch = {"encoder_backend": "torch", "decoder_backend": "torch"}  # `runner` is told the backend.
     for backend, precision in product(backends or [settings.encoder_backend], precisions):
-        on_torch = {"encoder_backend": "torch", "decoder_backend": "torch"}  # `runner` is told the backend.
         variant = local_settings(settings.model_dump() | on_torch | {"precision": str(precision)})
         runner = encoders.runner(family, variant, backend, names)
         print(f"{backend} {precision} against torch fp32")
