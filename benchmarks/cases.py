@@ -21,7 +21,8 @@ Connect = Callable[[dict[str, str]], AbstractAsyncContextManager[Send]]
 
 CASES = ("alone", "clips", "words", "beams", "arrivals", "hour")
 _DISTINCT_WINDOWS = 512
-_WITH_TOKENS = {"include[]": "logprobs"}
+_WITH_TOKENS = {"include[]": "logprobs", "response_format": "json", "timestamp_granularities[]": "", "stream": ""}
+"""For the untimed requests that count tokens. An empty field counts as left out."""
 _LOADS = (0.1, 0.3, 0.5, 0.7, 0.85)
 
 
