@@ -13,7 +13,7 @@ from deployments.encoder import Encoder
 from deployments.features import Features
 from deployments.hops import REPLICA_ENVIRONMENT
 from deployments.ingress import Ingress
-from engines.family import open_family
+from engines.families import open_family
 from engines.machine import local_gpu
 from engines.settings import Scaling, Settings
 

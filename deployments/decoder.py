@@ -1,7 +1,7 @@
 """The Decoder deployment."""
 
 from engines.device import open_device
-from engines.family import open_family
+from engines.families import open_family
 from engines.handoff import Parcel, receive, shares_device
 from engines.options import Job
 from engines.settings import Settings

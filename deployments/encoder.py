@@ -3,7 +3,7 @@
 from ray.serve.handle import DeploymentHandle
 
 from deployments.relay import Relay
-from engines.family import open_family
+from engines.families import open_family
 from engines.handoff import Parcel, receive
 from engines.options import Job
 from engines.settings import Settings

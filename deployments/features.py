@@ -8,7 +8,7 @@ from ray.serve.handle import DeploymentHandle
 from deployments.relay import Relay
 from engines.audio.container import Upload
 from engines.errors import InputError
-from engines.family import open_family
+from engines.families import open_family
 from engines.options import Options
 from engines.pipeline import Pipeline
 from engines.settings import Settings

@@ -1,8 +1,8 @@
 """What Features and Encoder have in common: compute in batches, then call the next deployment."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
-from typing import Any, Generic
+from math import ceil
+from typing import Generic
 
 from ray import serve
 from ray.serve.handle import DeploymentHandle
@@ -19,16 +19,21 @@ class Relay(Generic[Item]):
     def __init__(self, stage: BatchStage[Item], batching: Batching, slots: int, following: DeploymentHandle) -> None:
         self._stage = stage
         self._outbox = Outbox(stage.example, slots, batching.gpu)
-        stage.split = self._outbox.place
+        stage.place = self._outbox.place
         self._following = Hop(following)
         self._idle = asyncio.Event()
         self._idle.set()
-        batched: Any = self._batched
-        batched.set_max_batch_size(batching.batch_size)
-        batched.set_batch_wait_timeout_s(batching.batch_wait_ms / 1000)
-        self._compute: Callable[[Item], Awaitable[Output | Exception]] = batched
+        # Serve sends the item that overfills a weighed batch to the back of the queue, so windows are only counted.
+        weigh = (lambda items: ceil(sum(map(stage.rows_for, items)))) if stage.packs else None
 
-    @serve.batch
+        @serve.batch(
+            max_batch_size=batching.batch_size, batch_wait_timeout_s=batching.batch_wait_ms / 1000, batch_size_fn=weigh
+        )
+        async def compute(items: list[Item]) -> list[Output | Exception]:
+            return await self._batched(items)
+
+        self._compute = compute
+
     async def _batched(self, items: list[Item]) -> list[Output | Exception]:
         self._idle.clear()
         try:

@@ -3,12 +3,13 @@
 import asyncio
 import os
 from collections.abc import Mapping
+from itertools import accumulate, takewhile
 from typing import Any, Generic, Self
 
 import numpy as np
 import torch
 
-from engines.family import open_family
+from engines.families import open_family
 from engines.machine import local_gpu
 from engines.options import Job
 from engines.pipeline import Pipeline
@@ -38,7 +39,9 @@ class Batcher(Generic[Item]):
 
     async def _work(self) -> None:
         while waiting := [(item, future) for item, future in self._waiting if not future.done()]:
-            batch, self._waiting = waiting[: self.stage.batch_size], waiting[self.stage.batch_size :]
+            rows = accumulate(self.stage.rows_for(item) for item, _ in waiting)
+            count = sum(1 for _ in takewhile(lambda total: total <= self.stage.batch_size, rows))
+            batch, self._waiting = waiting[:count], waiting[count:]
             results = await self.stage([item for item, _ in batch])
             for (_, future), result in zip(batch, results, strict=True):
                 if not future.done():

@@ -1,5 +1,6 @@
 """What a model family supplies. The stages and the deployments know no more of a model than this."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, Protocol
@@ -8,13 +9,17 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from engines.backends import require_all
+from engines.abilities import Abilities
 from engines.decoding.loop import SteppingDecoder
-from engines.options import Job, Options
+from engines.errors import ConfigError
+from engines.layouts import Layout
+from engines.options import Job
 from engines.parallel.world import World
 from engines.settings import Settings
 from engines.transcript import Decoded
-from engines.whisper.family import Whisper
+
+Extract = Callable[[Sequence[np.ndarray]], Sequence[Tensor]]
+"""From clips to the features of each."""
 
 
 class WindowDecoder(Protocol):
@@ -30,42 +35,50 @@ class WindowDecoder(Protocol):
     def close(self) -> None: ...
 
 
-class Family(Protocol):
-    @property
-    def window_samples(self) -> int:
-        """The longest input that the encoder takes."""
+class Family(ABC):
+    """Making one downloads the model if need be and reads its configuration. Each stage loads its own weights."""
+
+    abilities: Abilities
+    window_samples: int
+    """The longest input that the encoder takes."""
+    layout: Layout
+
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
 
     @property
-    def feature_shape(self) -> tuple[int, ...]:
-        """Of the longest window."""
-
-    @property
-    def shortest_feature_shape(self) -> tuple[int, ...]: ...
-
-    @property
+    @abstractmethod
     def weights_digest(self) -> str: ...
 
-    def check(self, options: Options) -> None:
-        """Raise InputError if the model cannot honour an option."""
+    @abstractmethod
+    def feature_extractor(self, device: torch.device, dtype: torch.dtype) -> Extract: ...
 
-    def feature_extractor(self, device: torch.device) -> Callable[[Sequence[np.ndarray]], Tensor]: ...
-
+    @abstractmethod
     def encoder(self, device: torch.device, dtype: torch.dtype) -> nn.Module: ...
 
-    def round_to_fp8(self, encoder: nn.Module) -> None:
-        """Swap the encoder's large matrix products for FP8 ones."""
-
+    @abstractmethod
     def decoder(self) -> WindowDecoder:
         """Loaded and warmed up."""
 
+    def round_to_fp8(self, encoder: nn.Module) -> None:
+        """Swap the encoder's large matrix products for FP8 ones."""
+        raise NotImplementedError
+
     def stepping_decoder(self, world: World) -> SteppingDecoder[Any, Any]:
         """The part of the decoder that runs on one rank."""
+        raise NotImplementedError
 
     def build_decoder(self) -> Path:
         """The decoder backend's engine, from the cache or built into it."""
+        raise NotImplementedError
 
-
-def open_family(settings: Settings) -> Family:
-    """Download the model if need be and read its configuration. Each stage loads its own weights."""
-    require_all(settings)
-    return Whisper(settings)
+    def check_settings(self) -> None:
+        """Refuse, before any replica starts, what needs one of the three methods above that the family lacks."""
+        settings = self._settings
+        for asked, method, setting in (
+            (settings.precision == "fp8", "round_to_fp8", "precision fp8"),
+            (settings.decoder_backend == "tensorrt_llm", "build_decoder", "decoder_backend tensorrt_llm"),
+            (settings.tensor_parallel > 1, "stepping_decoder", "tensor_parallel above 1"),
+        ):
+            if asked and getattr(type(self), method) is getattr(Family, method):
+                raise ConfigError(f"{setting} is not for {self.abilities.family} models, such as {settings.model}")

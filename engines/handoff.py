@@ -8,7 +8,7 @@ import pickle
 import platform
 import warnings
 import weakref
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from functools import cache, lru_cache
 from typing import Self, TypeVar
@@ -26,6 +26,7 @@ class Ticket:
     gpu: str
     pool: bytes
     slot: int
+    length: int
     nbytes = 0
     """Of the tensor's data that travel."""
 
@@ -69,7 +70,7 @@ def receive(parcel: Parcel, device: torch.device) -> Tensor | None:
     if isinstance(parcel, Copy):
         return parcel.tensor()
     if device.type == "cuda" and parcel.gpu == _gpu_id():
-        return _open_pool(parcel.pool)[parcel.slot]
+        return _open_pool(parcel.pool)[parcel.slot, : parcel.length]
     return None
 
 
@@ -79,7 +80,7 @@ def shares_device(parcel: Parcel, device: torch.device) -> bool:
 
 
 class Outbox:
-    """A pool of up to `slots` tensors of one shape, within a quarter of this fraction of the GPU's memory."""
+    """Up to `slots` tensors like this one or shorter, within a quarter of this fraction of the GPU's memory."""
 
     def __init__(self, like: Tensor, slots: int, fraction: float) -> None:
         room = int(torch.cuda.mem_get_info()[1] * fraction / 4) // like.nbytes if like.is_cuda else 0
@@ -87,12 +88,12 @@ class Outbox:
         self._free = list(range(len(self._pool)))
         self._shared = pickle.dumps(reduce_tensor(self._pool)) if len(self._pool) else b""
 
-    def place(self, batch: Tensor) -> list[Tensor]:
+    def place(self, batch: Sequence[Tensor]) -> list[Tensor]:
         """Each item in a slot, while there are any. A slot is free again when its tensor is dropped."""
         items = list(batch)
         for index in range(min(len(items), len(self._free))):
             slot = self._free.pop()
-            items[index] = self._pool[slot].copy_(items[index])
+            items[index] = self._pool[slot, : len(items[index])].copy_(items[index])
             weakref.finalize(items[index], self._free.append, slot)
         return items
 
@@ -100,7 +101,8 @@ class Outbox:
         """A receiver that replies None could not reach the pool, and is sent a copy."""
         reply = None
         if tensor._base is self._pool:
-            reply = await call(Ticket(_gpu_id(), self._shared, int(tensor.storage_offset()) // tensor.numel()))
+            slot = int(tensor.storage_offset()) // self._pool.stride(0)
+            reply = await call(Ticket(_gpu_id(), self._shared, slot, len(tensor)))
         reply = reply or await call(await asyncio.to_thread(Copy.of, tensor))
         assert reply is not None
         return reply

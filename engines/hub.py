@@ -1,11 +1,13 @@
 """Finding a model's files, in a folder or on the Hugging Face hub."""
 
+import json
 import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from huggingface_hub import snapshot_download
+from safetensors import SafetensorError, safe_open
 from tqdm.asyncio import tqdm
 
 from engines.errors import ConfigError
@@ -35,3 +37,18 @@ def fetch(model: str, patterns: Sequence[str]) -> Path:
     except (OSError, ValueError) as error:
         reason = str(error).strip().splitlines()[0]
         raise ConfigError(f"model: '{model}' is no folder, and could not be downloaded: {reason}") from None
+
+
+def read_json(path: Path) -> Any:
+    """The file's content, or an empty mapping if the model lacks the file."""
+    try:
+        return json.loads(path.read_bytes()) if path.exists() else {}
+    except ValueError as error:
+        raise ConfigError(f"model: {path} is not valid JSON: {error}") from None
+
+
+def check_safetensors(path: Path) -> None:
+    try:
+        safe_open(path, "pt")
+    except SafetensorError as error:
+        raise ConfigError(f"model: {path} is damaged, or was not downloaded whole: {error}") from None

@@ -47,7 +47,7 @@ class Pipeline:
 
     async def stream(self, upload: Upload, options: Options) -> AsyncGenerator[Transcript, None]:
         """A part for each window as soon as it and those before it are done, then one with the duration."""
-        self._family.check(options)
+        self._family.abilities.check(options)
         rules = Rules(self._family.window_samples, options.chunking, self._limits.audio_hours * 3600)
         # The limit on windows under way bounds memory, and leaves room for other requests.
         turns = asyncio.Semaphore(self._limits.windows_per_request)

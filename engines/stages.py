@@ -14,11 +14,12 @@ from torch import Tensor
 
 from engines.device import Stream, dtype_of, mark, open_device
 from engines.family import Family
+from engines.layouts import Layout, Packed
 from engines.runtimes.encoders import serving_encoder
 from engines.settings import Settings
 from engines.timing import StageTimes
 
-Item = TypeVar("Item")
+Item = TypeVar("Item", bound=np.ndarray | Tensor)
 
 
 @dataclass(frozen=True)
@@ -38,27 +39,38 @@ class BatchStage(Generic[Item]):
     """
 
     def __init__(
-        self, name: str, compute: Callable[[Sequence[Item]], Tensor], device: torch.device, blank: Item, batch_size: int
+        self,
+        name: str,
+        compute: Callable[[Sequence[Item]], Sequence[Tensor]],
+        layout: Layout,
+        device: torch.device,
+        blank: Item,
+        batch_size: int,
     ) -> None:
-        self._name = name
+        """`blank` is a full window, and `batch_size` counts those."""
+        self._name, self._layout, self._full = name, layout, blank.shape[0]
+        self.packs = isinstance(layout, Packed)
         self._compute = compute
         self._stream = Stream(device)
         self._launcher, self._watcher = ThreadPoolExecutor(1, name), ThreadPoolExecutor(1, name)
-        self._under_way: deque[int] = deque()
+        self._under_way: deque[float] = deque()
         self._latest: Future[None] = self._watcher.submit(lambda: None)
-        self._idle_since = self._seconds_an_item = 0.0
+        self._idle_since = self._seconds_a_row = 0.0
         self.device, self.batch_size = device, batch_size
-        self.split: Callable[[Tensor], Sequence[Tensor]] = torch.unbind
-        """Takes a batch apart, on the stage's stream."""
+        self.place: Callable[[Sequence[Tensor]], Sequence[Tensor]] = list
+        """Moves the results to where they are kept, on the stage's stream."""
         # cuFFT plans anew for each batch size, so on a GPU every size is warmed up.
         for size in range(batch_size if device.type == "cuda" else 1, 0, -1):
             self.example = self._launcher.submit(self._run, [blank] * size).result()[0].tensor
         self._latest.result()
 
+    def rows_for(self, item: Item) -> float:
+        return self._layout.rows_for(item.shape[0] / self._full)
+
     @property
     def busy_for(self) -> float:
         """About how many seconds the batches that are under way will take."""
-        return sum(self._under_way.copy()) * self._seconds_an_item
+        return sum(self._under_way.copy()) * self._seconds_a_row
 
     async def __call__(self, items: Sequence[Item]) -> list[Output | Exception]:
         try:
@@ -68,10 +80,10 @@ class BatchStage(Generic[Item]):
 
     def _run(self, items: Sequence[Item]) -> list[Output]:
         start, times, previous = time.perf_counter(), StageTimes(), self._latest
-        self._under_way.append(len(items))
+        self._under_way.append(sum(map(self.rows_for, items)))
         try:
             with self._stream.use():
-                tensors, wait = self.split(self._compute(items)), mark(self.device)
+                tensors, wait = self.place(self._compute(items)), mark(self.device)
         except Exception:
             self._under_way.pop()
             raise
@@ -80,7 +92,7 @@ class BatchStage(Generic[Item]):
             wait()
             since, self._idle_since = max(start, self._idle_since), time.perf_counter()
             times.record(self._name, self._idle_since - since, len(tensors))
-            self._seconds_an_item = (self._idle_since - since) / self._under_way.popleft()
+            self._seconds_a_row = (self._idle_since - since) / self._under_way.popleft()
 
         self._latest = self._watcher.submit(watch)
         previous.result()
@@ -89,20 +101,20 @@ class BatchStage(Generic[Item]):
 
 def feature_stage(family: Family, settings: Settings) -> BatchStage[np.ndarray]:
     device = open_device(settings.device if settings.features.gpu else "cpu")
-    extract, dtype = family.feature_extractor(device), dtype_of(settings)
-    silence = np.zeros(family.window_samples, np.float32)
-    return BatchStage("features", lambda clips: extract(clips).to(dtype), device, silence, settings.features.batch_size)
+    extract = family.feature_extractor(device, dtype_of(settings))
+    noise = np.random.default_rng(0).standard_normal(family.window_samples, np.float32) / 100
+    return BatchStage("features", extract, family.layout, device, noise, settings.features.batch_size)
 
 
 def encoder_stage(family: Family, settings: Settings) -> BatchStage[Tensor]:
-    device, dtype = open_device(settings.device), dtype_of(settings)
-    encoder = serving_encoder(family, settings)
+    def encode(features: Sequence[Tensor]) -> Sequence[Tensor]:
+        return layout.encode(
+            encoder, [item.to(device, non_blocking=True) if item.is_cpu else item for item in features]
+        )
 
-    def encode(features: Sequence[Tensor]) -> Tensor:
-        return encoder(torch.stack([item.to(device, non_blocking=True) for item in features]))
-
-    blank = torch.zeros(family.feature_shape, dtype=dtype)
-    return BatchStage("encoder", encode, device, blank, settings.encoder.batch_size)
+    device, layout, encoder = open_device(settings.device), family.layout, serving_encoder(family, settings)
+    blank = torch.ones(layout.shape, dtype=dtype_of(settings))
+    return BatchStage("encoder", encode, layout, device, blank, settings.encoder.batch_size)
 
 
 async def unwrap(result: Output | Exception) -> Output:

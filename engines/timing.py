@@ -4,6 +4,7 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 
 STAGES = ("queue", "features", "encoder", "decoder")
+"""Those of every model. A transducer's times also have "joiner"."""
 
 
 @dataclass

@@ -53,6 +53,7 @@ class Segment:
     tokens: tuple[Token, ...]
     words: tuple[Word, ...] = ()
     language: str = "en"
+    """Empty if the model does not tell."""
     temperature: float = 0.0
     avg_logprob: float = 0.0
     compression_ratio: float = 0.0
@@ -113,4 +114,4 @@ class Transcript:
         seconds: Counter[str] = Counter()
         for segment in self.segments:
             seconds.update({segment.language: segment.end - segment.start})
-        return [language for language, _ in seconds.most_common()]
+        return [language for language, _ in seconds.most_common() if language]

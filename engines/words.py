@@ -3,10 +3,13 @@
 import codecs
 import unicodedata
 from collections.abc import Sequence
+from statistics import fmean
 
-from engines.transcript import Token, Word
+from engines.transcript import Segment, Token, Word
 
 _UNSPACED_SCRIPTS = ("CJK", "HIRAGANA", "KATAKANA", "KHMER", "LAO", "MYANMAR", "THAI", "TIBETAN")
+_SENTENCE_ENDS = tuple(mark.encode() for mark in ".?!。？！")
+_PHRASE_PAUSE = 0.8
 
 
 def is_unspaced(character: str) -> bool:
@@ -14,11 +17,8 @@ def is_unspaced(character: str) -> bool:
     return unicodedata.name(character, "").startswith(_UNSPACED_SCRIPTS)
 
 
-def timed_words(tokens: Sequence[Token], boundaries: Sequence[float]) -> tuple[Word, ...]:
-    """`boundaries` has each token's start, then the last one's end.
-
-    Punctuation stays with its word but not in its time, since a pause is aligned to it.
-    """
+def timed_words(tokens: Sequence[Token], starts: Sequence[float], ends: Sequence[float]) -> tuple[Word, ...]:
+    """Punctuation stays with its word but not in its time, since a pause is aligned to it."""
     words: list[tuple[int, int, int]] = []  # The first token, then the first and past the last spoken one.
     decoder = codecs.getincrementaldecoder("utf-8")(errors="ignore")
     first, unit, last_letter = 0, 0, ""
@@ -42,6 +42,21 @@ def timed_words(tokens: Sequence[Token], boundaries: Sequence[float]) -> tuple[W
     words = words or [(0, 0, len(tokens))]
     stops = [first for first, _, _ in words[1:]] + [len(tokens)]
     return tuple(
-        Word(boundaries[spoken], boundaries[silent], tuple(tokens[first:stop]))
+        Word(starts[spoken], ends[silent - 1], tuple(tokens[first:stop]))
         for (first, spoken, silent), stop in zip(words, stops, strict=True)
     )
+
+
+def phrases(words: Sequence[Word], language: str) -> list[Segment]:
+    """For a model that marks no segments itself. One ends with a sentence, or at a pause."""
+    if not words:
+        return []
+    segments, first = [], 0
+    avg_logprob = fmean([token.logprob for word in words for token in word.tokens])
+    for stop, word in enumerate(words, 1):
+        pause = words[stop].start - word.end if stop < len(words) else _PHRASE_PAUSE
+        if pause >= _PHRASE_PAUSE or word.tokens[-1].utf8.endswith(_SENTENCE_ENDS):
+            phrase, first = tuple(words[first:stop]), stop
+            tokens = tuple([token for each in phrase for token in each.tokens])
+            segments.append(Segment(phrase[0].start, word.end, tokens, phrase, language, avg_logprob=avg_logprob))
+    return segments

@@ -142,7 +142,7 @@ def build(
 ) -> None:
     """Build the engines that a config needs into the cache, so that replicas start quickly."""
     from deployments.config import chosen_settings
-    from engines.family import open_family
+    from engines.families import open_family
     from engines.runtimes.encoders import tensorrt_engine
 
     logging.basicConfig(format="%(message)s")

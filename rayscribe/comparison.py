@@ -7,7 +7,7 @@ from typing import Any
 
 from engines import clip
 from engines.embedded import local_settings
-from engines.family import open_family
+from engines.families import open_family
 from engines.runtimes import encoders
 from engines.runtimes.differences import Difference
 from engines.runtimes.taps import select

@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
-from itertools import cycle, islice
+from itertools import chain, cycle, islice
 from statistics import fmean
 
 import aiohttp
@@ -139,7 +139,8 @@ class Load:
 
         A stream's stages are those up to its first text.
         """
-        seconds = {stage: sum(reply.times.seconds[stage] for reply in self.replies) for stage in STAGES}
+        stages = dict.fromkeys(chain(STAGES, *(reply.times.seconds for reply in self.replies)))
+        seconds = {stage: sum(reply.times.seconds[stage] for reply in self.replies) for stage in stages}
         seconds["transfer"] = max(0, sum(self.waits_for_text) - sum(seconds.values()))
         return ", ".join(f"{stage} {spent / sum(seconds.values()):.0%}" for stage, spent in seconds.items())
 

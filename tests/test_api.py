@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from numpy.lib.stride_tricks import sliding_window_view
 from ray.serve.schema import ServeDeploySchema
 from speech import encode, reading
 from starlette.testclient import TestClient
@@ -13,7 +14,7 @@ from deployments.api.routes import create_api
 from deployments.config import read_config
 from deployments.hops import PROXY_ENVIRONMENT
 from engines.embedded import local_settings
-from engines.family import open_family
+from engines.families import open_family
 from engines.pipeline import Pipeline
 from engines.transcript import Decoded, Segment, Token
 from engines.words import timed_words
@@ -34,7 +35,7 @@ def post(fails_at=None, **fields):
                     0,
                     job.seconds,
                     tokens,
-                    timed_words(tokens, np.linspace(0, job.seconds, len(tokens) + 1)),
+                    timed_words(tokens, *sliding_window_view(np.linspace(0, job.seconds, len(tokens) + 1), 2).T),
                     language="zh",
                 )
             ]

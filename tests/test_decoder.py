@@ -10,7 +10,7 @@ from speech import AUDIO
 
 from engines.decoding.loop import StepLoop
 from engines.embedded import local_settings
-from engines.family import open_family
+from engines.families import open_family
 from engines.parallel.world import World
 from engines.stages import encoder_stage, feature_stage, unwrap
 from engines.whisper.checkpoint import Checkpoint

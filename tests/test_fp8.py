@@ -6,7 +6,7 @@ import torch
 from speech import AUDIO, TEXTS, run_command, transcribe, wer
 
 from engines.embedded import Embedded, local_settings
-from engines.family import open_family
+from engines.families import open_family
 from engines.ops.fp8 import FP8, Fp8Linear
 from engines.runtimes.encoders import torch_encoder
 
@@ -21,7 +21,8 @@ def encoder():
 @pytest.fixture(scope="module")
 def features():
     square_wave = np.sign(np.sin(np.arange(480_000, dtype=np.float32) / 9))
-    return open_family(SETTINGS).feature_extractor(torch.device("cpu"))([AUDIO[0], square_wave, AUDIO[1] * 0])
+    extract = open_family(SETTINGS).feature_extractor(torch.device("cpu"), torch.float32)
+    return torch.stack(extract([AUDIO[0], square_wave, AUDIO[1] * 0]))
 
 
 def test_no_input_reaches_the_end_of_the_range(encoder, features):

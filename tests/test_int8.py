@@ -7,7 +7,7 @@ import torch
 from speech import AUDIO, TEXTS, transcribe, upload, wer
 
 from engines.embedded import Embedded, local_settings
-from engines.family import open_family
+from engines.families import open_family
 from engines.options import Options
 from engines.parallel.world import World
 from engines.runtimes.differences import difference
@@ -23,7 +23,7 @@ INT8, FP32 = (local_settings(GIVEN | {"precision": precision}) for precision in 
 
 @pytest.fixture(scope="module")
 def features():
-    return open_family(FP32).feature_extractor(torch.device("cpu"))(AUDIO[:3])
+    return torch.stack(open_family(FP32).feature_extractor(torch.device("cpu"), torch.float32)(AUDIO[:3]))
 
 
 @pytest.fixture(scope="module")

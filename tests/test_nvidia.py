@@ -9,7 +9,7 @@ from speech import AUDIO, HAS_TENSORRT, upload, wer
 
 from engines import clip
 from engines.embedded import Embedded, local_settings
-from engines.family import open_family
+from engines.families import open_family
 from engines.options import Options
 from engines.runtimes import encoders
 

@@ -14,7 +14,7 @@ from speech import AUDIO, encode, transcribe
 from deployments.launch import serving_settings
 from engines.embedded import Embedded, local_settings
 from engines.errors import ConfigError
-from engines.family import open_family
+from engines.families import open_family
 
 ONE = {
     "model": "openai/whisper-tiny",

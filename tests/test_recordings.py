@@ -10,7 +10,7 @@ import pytest
 from speech import AUDIO, TEXTS, encode, music, reading, ring_tone, silence, transcribe, upload, wer
 
 from engines.audio import RATE
-from engines.family import open_family
+from engines.families import open_family
 from engines.options import Chunking, Options
 from engines.pipeline import Pipeline
 from engines.transcript import Decoded

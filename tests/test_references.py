@@ -102,7 +102,10 @@ def generate(model, clips, **options):
 def test_log_mel(bands):
     expected = transformers.WhisperFeatureExtractor(bands)(AUDIO, sampling_rate=16000, return_tensors="pt")
     torch.testing.assert_close(
-        LogMel(bands, 480_000, torch.device("cpu"))(AUDIO), expected.input_features, atol=2e-4, rtol=0
+        torch.stack(LogMel(bands, 480_000, torch.device("cpu"), torch.float32)(AUDIO)),
+        expected.input_features,
+        atol=2e-4,
+        rtol=0,
     )
 
 

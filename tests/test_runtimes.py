@@ -17,7 +17,7 @@ from engines import backends
 from engines.cache import EngineCache
 from engines.embedded import local_settings
 from engines.errors import ConfigError
-from engines.family import open_family
+from engines.families import open_family
 from engines.runtimes import encoders, tensorrt
 from engines.runtimes.differences import difference
 from engines.runtimes.onnx import OnnxGraph, Profile, export

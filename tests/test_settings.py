@@ -8,7 +8,7 @@ from pydantic import BaseModel
 from deployments.config import read_config, read_settings
 from deployments.launch import serving
 from engines.errors import ConfigError
-from engines.family import open_family
+from engines.families import open_family
 from engines.machine import Gpu, local_gpu
 from engines.settings import Settings
 from engines.whisper.checkpoint import Checkpoint
@@ -114,5 +114,5 @@ def test_weights_that_were_cut_short(tmp_path):
 
 
 def test_a_folder_that_is_no_checkpoint(tmp_path):
-    with pytest.raises(ConfigError, match="not a Whisper checkpoint"):
+    with pytest.raises(ConfigError, match="not a Whisper or Parakeet"):
         open_family(resolve({"model": str(tmp_path)}))

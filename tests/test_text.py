@@ -22,7 +22,7 @@ def tokenizer():
 
 def words(tokenizer, text):
     tokens = [Token(id, tokenizer.utf8(id), 0) for id in tokenizer.encode(text)]
-    return [word.text for word in timed_words(tokens, range(len(tokens) + 1))]
+    return [word.text for word in timed_words(tokens, range(len(tokens)), range(1, len(tokens) + 1))]
 
 
 @given(text=st.text(min_size=1))

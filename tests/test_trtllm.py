@@ -12,7 +12,7 @@ from torch.nn.functional import gelu, layer_norm, linear, scaled_dot_product_att
 
 from engines.embedded import local_settings
 from engines.errors import ConfigError, InputError
-from engines.family import open_family
+from engines.families import open_family
 from engines.options import Options
 from engines.parallel.world import World
 from engines.whisper.checkpoint import Checkpoint
@@ -157,6 +157,6 @@ def test_the_engine_has_room_for_the_longest_prompt_and_the_full_context(checkpo
 
 def test_beams_with_segment_times_are_refused_by_name():
     family = Whisper(local_settings({"model": SETTINGS.model, "device": "cuda", "decoder_backend": "tensorrt_llm"}))
-    family.check(Options(beam_size=5))
+    family.abilities.check(Options(beam_size=5))
     with pytest.raises(InputError, match="beam_size"):
-        family.check(Options(beam_size=5, segment_times=True))
+        family.abilities.check(Options(beam_size=5, segment_times=True))

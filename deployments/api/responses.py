@@ -27,7 +27,7 @@ def server_timing(times: StageTimes) -> dict[str, str]:
         batch = f';desc="batch {times.batch[stage]}"' if times.batch[stage] else ""
         return f"{stage};dur={times.seconds[stage] * 1000:.1f}{batch}"
 
-    return {"Server-Timing": ", ".join(map(metric, STAGES))}
+    return {"Server-Timing": ", ".join(map(metric, dict.fromkeys([*STAGES, *times.seconds])))}
 
 
 def render(transcript: Transcript, fields: Fields, options: Options) -> str:

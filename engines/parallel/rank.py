@@ -12,7 +12,7 @@ from queue import SimpleQueue
 from typing import Any
 
 from engines.errors import ConfigError
-from engines.family import open_family
+from engines.families import open_family
 from engines.parallel.group import send
 from engines.parallel.world import MpiWorld
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Literal
@@ -16,6 +17,7 @@ from engines.cache import EngineCache, platform
 from engines.device import dtype_of, open_device
 from engines.errors import ConfigError
 from engines.family import Family
+from engines.layouts import Encode
 from engines.machine import FP8_CAPABILITY
 from engines.ops.fp8 import FP8
 from engines.ops.int8 import round_to_int8
@@ -23,7 +25,7 @@ from engines.ops.linear import pack_linears
 from engines.ops.threads import side_by_side
 from engines.runtimes import tensorrt
 from engines.runtimes.differences import Difference, difference
-from engines.runtimes.graphed import graphed
+from engines.runtimes.graphed import graphed, in_parts
 from engines.runtimes.onnx import OnnxGraph, Profile, export
 from engines.runtimes.taps import OUTPUT, Tapped, tensor_shapes
 from engines.settings import Settings
@@ -47,18 +49,18 @@ def torch_encoder(family: Family, settings: Settings) -> nn.Module:
     return module
 
 
-def serving_encoder(family: Family, settings: Settings) -> Callable[[Tensor], Tensor]:
+def serving_encoder(family: Family, settings: Settings) -> Encode:
     if settings.encoder_backend == "torch":
         module = torch_encoder(family, settings)
         pack_linears(module, rows=1024)
         if settings.device == "cuda":
-            return graphed(module, settings.encoder.batch_size, family.feature_shape)
+            return graphed(module, settings.encoder.batch_size, family.layout.shape)
         if settings.precision == "int8":  # Its kernels have one thread each, and whole windows share the least.
             return lambda features: torch.cat(side_by_side(module, features.split(1)))
         return module
     run = runner(family, settings, settings.encoder_backend, [OUTPUT])
     check(family, settings, run)
-    return lambda features: run(features)[OUTPUT]
+    return partial(in_parts, lambda features: run(features)[OUTPUT], settings.encoder.batch_size)
 
 
 def check(family: Family, settings: Settings, run: Runner) -> None:
@@ -79,7 +81,8 @@ def compare(
     """
     device = open_device(settings.device)
     with torch.no_grad():
-        features = family.feature_extractor(device)([samples[: family.window_samples]])
+        extract = family.feature_extractor(device, torch.float32)
+        features = family.layout.batch(extract([samples[: family.window_samples]]))
         results = run(features.to(dtype_of(settings)))
         expected = Tapped(family.encoder(device, torch.float32), names)(features)
     truths = dict(zip(names, expected, strict=True))
@@ -90,7 +93,7 @@ def compare(
 
 def markable(family: Family) -> dict[str, tuple[int, ...]]:
     meta = torch.device("meta")
-    return tensor_shapes(family.encoder(meta, torch.float32), torch.empty(1, *family.feature_shape, device=meta))
+    return tensor_shapes(family.encoder(meta, torch.float32), torch.empty(1, *family.layout.shape, device=meta))
 
 
 def runner(family: Family, settings: Settings, backend: Backend, names: Sequence[str]) -> Runner:
@@ -123,7 +126,7 @@ def tensorrt_engine(family: Family, settings: Settings, names: Sequence[str] = (
 
 def _profile(family: Family, settings: Settings) -> Profile:
     """All that is ever served, so that no request causes a build."""
-    return Profile((1, *family.shortest_feature_shape), (settings.encoder.batch_size, *family.feature_shape))
+    return Profile((1, *family.layout.shape), (settings.encoder.batch_size, *family.layout.shape))
 
 
 def _exported(family: Family, settings: Settings, names: Sequence[str], folder: Path) -> Path:

@@ -1,18 +1,17 @@
 """Reading a Whisper checkpoint in the Hugging Face layout."""
 
-import json
 from collections.abc import Iterator
 from dataclasses import dataclass, fields
 from functools import cached_property
 from typing import Any, TypeVar
 
 import torch
-from safetensors import SafetensorError, safe_open
+from safetensors import safe_open
 from torch import Tensor, nn
 
 from engines.cache import digest
 from engines.errors import ConfigError
-from engines.hub import fetch
+from engines.hub import check_safetensors, fetch, read_json
 
 _METADATA = ("config.json", "generation_config.json", "tokenizer.json", "vocab.json", "added_tokens.json")
 _WEIGHT_FORMATS = (("model.safetensors", "model-*.safetensors"), ("pytorch_model.bin", "pytorch_model-*.bin"))
@@ -45,26 +44,15 @@ class Checkpoint:
             if self._weight_files:
                 break
         config = self.read("config.json")
-        if config.get("model_type") != "whisper" or not self._weight_files:
-            raise ConfigError(
-                f"model: '{model}' is not a Whisper checkpoint in the Hugging Face layout, "
-                "which has a config.json of model_type 'whisper' and a model.safetensors"
-            )
+        if not self._weight_files:
+            raise ConfigError(f"model: '{model}' has no model.safetensors")
         for path in self.folder.glob("model*.safetensors"):
-            try:
-                safe_open(path, "pt")
-            except SafetensorError as error:
-                raise ConfigError(f"model: {path} is damaged, or was not downloaded whole: {error}") from None
+            check_safetensors(path)
         self.shape = Shape(**{field.name: config[field.name] for field in fields(Shape)})
         self._generation = config | self.read("generation_config.json")
 
     def read(self, name: str) -> dict[str, Any]:
-        """A JSON file's content, or nothing if the checkpoint lacks the file."""
-        path = self.folder / name
-        try:
-            return json.loads(path.read_bytes()) if path.exists() else {}
-        except ValueError as error:
-            raise ConfigError(f"model: {path} is not valid JSON: {error}") from None
+        return read_json(self.folder / name)
 
     @property
     def suppressed_tokens(self) -> list[int]:

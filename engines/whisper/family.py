@@ -2,17 +2,19 @@
 
 from functools import partial
 from pathlib import Path
+from typing import get_args
 
 import numpy as np
 import torch
 from torch import nn
 
 from engines import clip
+from engines.abilities import Abilities, Option
 from engines.decoding.loop import StepLoop, SteppingDecoder
 from engines.device import dtype_of, open_device
-from engines.errors import ConfigError, InputError
-from engines.languages import NAMES
-from engines.options import Options
+from engines.errors import ConfigError
+from engines.family import Family
+from engines.layouts import Layout
 from engines.parallel.group import RankGroup
 from engines.parallel.world import World
 from engines.settings import Settings
@@ -29,14 +31,23 @@ from engines.whisper.trtllm.decoder import Follower, RescoringDecoder
 from engines.whisper.trtllm.executor import Executor
 
 
-class Whisper:
+class Whisper(Family):
     def __init__(self, settings: Settings) -> None:
-        self._settings = settings
+        super().__init__(settings)
         self._checkpoint = Checkpoint(settings.model)
         self._tokenizer = Tokenizer(self._checkpoint)
         shape = self._checkpoint.shape
-        self.feature_shape = self.shortest_feature_shape = (shape.num_mel_bins, 2 * shape.max_source_positions)
-        self.window_samples = self.feature_shape[1] * HOP
+        self.layout = Layout((shape.num_mel_bins, 2 * shape.max_source_positions))
+        self.window_samples = self.layout.shape[1] * HOP
+        self.abilities = Abilities(
+            settings.model,
+            "Whisper",
+            tuple(self._tokenizer.languages),
+            get_args(Option),
+            # Turbo and the distilled models, which have cut-down decoders, were trained only to transcribe.
+            translates=self._tokenizer.multilingual and shape.decoder_layers >= shape.encoder_layers,
+            times_beams=settings.decoder_backend == "torch",
+        )
         if (heads := shape.decoder_attention_heads) % settings.tensor_parallel:
             fitting = ", ".join(str(size) for size in range(1, heads + 1) if not heads % size)
             raise ConfigError(
@@ -48,26 +59,8 @@ class Whisper:
     def weights_digest(self) -> str:
         return self._checkpoint.digest
 
-    def check(self, options: Options) -> None:
-        model, shape = self._settings.model, self._checkpoint.shape
-        # Turbo and the distilled models, which have cut-down decoders, were trained only to transcribe.
-        translates = self._tokenizer.multilingual and shape.decoder_layers >= shape.encoder_layers
-        if options.task == "translate" and not translates:
-            raise InputError(
-                f"{model} was not trained to translate. Start the server with the `model` setting "
-                "naming one that was, such as openai/whisper-large-v3.",
-                "model",
-            )
-        if self._settings.decoder_backend == "tensorrt_llm" and options.beam_size > 1 and options.segment_times:
-            raise InputError(
-                "With decoder_backend tensorrt_llm, beam_size above 1 needs response_format json or text.", "beam_size"
-            )
-        for code in options.languages:
-            if code not in self._tokenizer.languages:
-                raise InputError(f"{model} does not know {NAMES[code].title()}.", "language")
-
-    def feature_extractor(self, device: torch.device) -> LogMel:
-        return LogMel(self.feature_shape[0], self.window_samples, device)
+    def feature_extractor(self, device: torch.device, dtype: torch.dtype) -> LogMel:
+        return LogMel(self.layout.shape[0], self.window_samples, device, dtype)
 
     def encoder(self, device: torch.device, dtype: torch.dtype) -> Encoder:
         return self._checkpoint.load(Encoder, "encoder", device, dtype)
@@ -102,8 +95,8 @@ class Whisper:
 
     def clip_search(self, device: torch.device, dtype: torch.dtype) -> Search:
         """A greedy search, with timestamps, on the built-in clip."""
-        tokenizer, features = self._tokenizer, self.feature_extractor(device)([clip.samples()])
-        states = self.encoder(device, dtype)(features.to(dtype))[0].cpu()
+        tokenizer, features = self._tokenizer, self.feature_extractor(device, dtype)([clip.samples()])
+        states = self.encoder(device, dtype)(self.layout.batch(features))[0].cpu()
         torch.cuda.empty_cache()
         prompt = [tokenizer.start, *[tokenizer.languages["en"], tokenizer.transcribe] * tokenizer.multilingual]
         no_bias = np.zeros(len(tokenizer.language_ids), np.float32)

@@ -25,12 +25,12 @@ def mel_filters(bands: int) -> np.ndarray:
 class LogMel:
     """Each clip is padded with silence to a full window, so batch mates never affect it."""
 
-    def __init__(self, bands: int, window_samples: int, device: torch.device) -> None:
-        self._window_samples = window_samples
+    def __init__(self, bands: int, window_samples: int, device: torch.device, dtype: torch.dtype) -> None:
+        self._window_samples, self._dtype = window_samples, dtype
         self._filters = torch.tensor(mel_filters(bands), dtype=torch.float32, device=device)
         self._taper = torch.hann_window(FFT_SIZE, device=device)
 
-    def __call__(self, clips: Sequence[np.ndarray]) -> Tensor:
+    def __call__(self, clips: Sequence[np.ndarray]) -> Sequence[Tensor]:
         staged = torch.empty(len(clips), self._window_samples, pin_memory=self._taper.is_cuda)
         for row, clip in zip(staged.numpy(), clips, strict=True):
             row[: len(clip)], row[len(clip) :] = clip, 0
@@ -38,4 +38,4 @@ class LogMel:
         spectrum = torch.stft(samples, FFT_SIZE, HOP, window=self._taper, return_complex=True)[..., :-1]
         log_mel = (self._filters @ (spectrum.real**2 + spectrum.imag**2)).clamp_(min=1e-10).log10_()
         floor = log_mel.amax((1, 2), keepdim=True) - 8
-        return (torch.maximum(log_mel, floor) + 4) / 4
+        return ((torch.maximum(log_mel, floor) + 4) / 4).to(self._dtype).unbind()

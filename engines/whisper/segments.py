@@ -19,7 +19,7 @@ def read_segments(hypothesis: Hypothesis, tokenizer: Tokenizer, seconds: float) 
             continue
         if not text[0].isspace() and not is_unspaced(text[0]) and not is_unspaced(text.rstrip("。？！")[-1:] or " "):
             tokens[0] = tokens[0]._replace(utf8=b" " + tokens[0].utf8)
-        segments.append(Segment(start, end, tuple(tokens), timed_words(tokens, starts[first : stop + 1])))
+        segments.append(Segment(start, end, tuple(tokens), timed_words(tokens, starts[first:], starts[first + 1 :])))
     return segments
 
 
