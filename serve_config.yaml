@@ -36,6 +36,8 @@ applications:
         min_replicas: auto    # 1 / one for each 5 cores, at most 3
         max_replicas: auto    # the same
         target_ongoing_requests: auto  # 64 / 256
+        upscale_delay_s: 10
+        downscale_delay_s: 300
 
       features:
         gpu: auto             # 0 / 0.02, or 0 on a GPU of up to 32 GB
@@ -44,6 +46,8 @@ applications:
         min_replicas: auto    # 1 / one for each 4 cores, at most 4
         max_replicas: auto    # the same
         target_ongoing_requests: auto  # 32 / 128
+        upscale_delay_s: 10
+        downscale_delay_s: 300
 
       encoder:
         gpu: auto             # 0 / 0.3
@@ -52,6 +56,8 @@ applications:
         min_replicas: 1
         max_replicas: 1
         target_ongoing_requests: auto  # 16 / 256
+        upscale_delay_s: 10
+        downscale_delay_s: 300
 
       decoder:
         gpu: auto             # 0 / 0.6
@@ -59,8 +65,12 @@ applications:
         min_replicas: 1
         max_replicas: 1
         target_ongoing_requests: auto  # 16 / 256
+        upscale_delay_s: 10
+        downscale_delay_s: 300
 
       limits:
         upload_mb: 2048
         audio_hours: 8
         windows_per_request: auto  # 16 / 128
+
+      models: {}              # Further models. See configs/several_models.yaml.

@@ -6,8 +6,9 @@ from typing import Any
 
 import yaml
 
-from engines.embedded import local_settings
+from engines.embedded import local_lineup, local_settings
 from engines.errors import ConfigError
+from engines.lineup import Lineup
 from engines.settings import Settings
 
 BUILDER = "deployments.app:build"
@@ -24,18 +25,23 @@ def read_config(path: Path) -> dict[str, Any]:
     return config
 
 
-def chosen_settings(config: Path | None, **overrides: Any) -> Settings:
-    """A command's settings: the config file's or the defaults, under the options that were given."""
-    given = {key: value for key, value in overrides.items() if value is not None}
-    return read_settings(config, given) if config else local_settings(given)
+def chosen_settings(config: Path | None, model: str | None = None) -> Settings:
+    """A command's settings. A `model` that the config does not serve takes the place of its default."""
+    given = {} if model is None else {"model": model}
+    if not config:
+        return local_settings(given)
+    lineup = read_lineup(config)
+    if model in lineup.names:
+        return lineup.models[lineup.names[model]]
+    return read_lineup(config, given).default
 
 
-def read_settings(path: Path, overrides: Mapping[str, Any] | None = None) -> Settings:
+def read_lineup(path: Path, overrides: Mapping[str, Any] | None = None) -> Lineup:
     """The settings of the file's Rayscribe application, as they come out on this machine."""
     for application in read_config(path).get("applications") or []:
         if isinstance(application, dict) and application.get("import_path") == BUILDER:
             try:
-                return local_settings({**(application.get("args") or {}), **(overrides or {})})
+                return local_lineup({**(application.get("args") or {}), **(overrides or {})})
             except (ConfigError, TypeError) as error:
                 raise ConfigError(f"{path}: {error}") from None
     raise ConfigError(f"{path}: no entry under 'applications' has import_path {BUILDER}")

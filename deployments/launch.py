@@ -21,10 +21,10 @@ import yaml
 from pydantic import ValidationError
 from ray.serve.schema import ServeDeploySchema
 
-from deployments.app import build
-from deployments.config import BUILDER, read_config, read_settings
+from deployments.config import BUILDER, read_config, read_lineup
 from deployments.hops import PROXY_ENVIRONMENT
 from engines.errors import ConfigError
+from engines.families import open_family
 
 
 @dataclass(frozen=True)
@@ -62,13 +62,14 @@ def serving(config: Path, log: Any = None, env: Mapping[str, str] | None = None)
     except ValidationError as invalid:
         problems = (f"{'.'.join(map(str, error['loc']))}: {error['msg']}" for error in invalid.errors())
         raise ConfigError(f"{config}: {'; '.join(problems)}") from None
-    settings = read_settings(config)
-    if (gpus := torch.cuda.device_count()) < settings.least_gpus:
+    lineup = read_lineup(config)
+    if (gpus := torch.cuda.device_count()) < lineup.least_gpus:
         raise ConfigError(
-            f"{config}: device is cuda, and gpu times min_replicas comes to {settings.least_gpus:g} GPUs "
+            f"{config}: device is cuda, and gpu times min_replicas comes to {lineup.least_gpus:g} GPUs "
             f"over all deployments, but this machine has {gpus}"
         )
-    build(settings.model_dump())
+    for settings in lineup.models.values():
+        open_family(settings)
     host = "127.0.0.1" if http.host in (None, "0.0.0.0") else str(http.host)
     with suppress(ConnectionError), socket.create_connection((host, http.port)):
         raise ConfigError(f"{config}: http_options.port {http.port} is in use")

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from engines.families import open_family
+from engines.lineup import Lineup
 from engines.machine import local_gpu
 from engines.options import Job
 from engines.pipeline import Pipeline
@@ -18,8 +19,12 @@ from engines.stages import BatchStage, Item, Output, encoder_stage, feature_stag
 from engines.transcript import Decoded
 
 
+def local_lineup(given: Mapping[str, Any]) -> Lineup:
+    return Lineup.resolve(given, gpu=local_gpu() if torch.cuda.is_available() else None, cpus=os.cpu_count() or 1)
+
+
 def local_settings(given: Mapping[str, Any]) -> Settings:
-    return Settings.resolve(given, gpu=local_gpu() if torch.cuda.is_available() else None, cpus=os.cpu_count() or 1)
+    return local_lineup(given).default
 
 
 class Batcher(Generic[Item]):

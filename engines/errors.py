@@ -1,4 +1,4 @@
-"""Errors that the user can mend. Each message names the cause."""
+"""Errors that the user is told of. Each message names the cause."""
 
 
 class ConfigError(Exception):
@@ -19,3 +19,27 @@ class TooLargeError(InputError):
 
 class UnknownModelError(InputError):
     """A request names a model that is not being served."""
+
+
+class ServiceError(Exception):
+    """The service could not answer a request that was in order."""
+
+
+class BusyError(ServiceError):
+    """The same request is worth sending again after `retry_after` seconds."""
+
+    def __init__(self, message: str, retry_after: int = 1) -> None:
+        super().__init__(message)
+        self.retry_after = retry_after
+
+
+class OverloadedError(BusyError):
+    """A queue is full."""
+
+
+class UnavailableError(BusyError):
+    """A deployment has had no replica for too long."""
+
+
+class GaveUpError(ServiceError):
+    """Replicas died under this request again and again, so it may be what kills them."""

@@ -27,6 +27,8 @@ class Scaling(Section):
     min_replicas: int = Field(1, ge=0)
     max_replicas: int = Field(1, ge=1)
     target_ongoing_requests: float = Field(gt=0)
+    upscale_delay_s: float = Field(10, ge=0)
+    downscale_delay_s: float = Field(300, ge=0)
 
     @model_validator(mode="after")
     def _bounds_are_ordered(self) -> Self:
@@ -96,16 +98,15 @@ class Settings(Section):
 
     @property
     def least_gpus(self) -> float:
-        stages = (self.ingress, self.features, self.encoder, self.decoder)
-        return round(sum(self.gpus_of(stage) * stage.min_replicas for stage in stages), 4)
+        return sum(self.gpus_of(stage) * stage.min_replicas for stage in (self.features, self.encoder, self.decoder))
 
     @classmethod
-    def resolve(cls, given: Mapping[str, Any], *, gpu: Gpu | None, cpus: int) -> Self:
-        """Validate `given`, which may use dotted keys, over the defaults for this machine."""
+    def resolve(cls, given: Mapping[str, Any], *, gpu: Gpu | None, cpus: int, share: float = 1) -> Self:
+        """Validate `given`, which may use dotted keys, over the defaults for a model with this share of the GPU."""
         on_gpu = given.get("device") == "cuda" or (gpu and given.get("device") != "cpu")
-        defaults = _gpu_defaults(gpu or Gpu(), cpus, given) if on_gpu else _cpu_defaults(given)
+        defaults = _gpu_defaults(gpu or Gpu(), cpus, share, given) if on_gpu else _cpu_defaults(given)
         try:
-            return cls.model_validate(_merged(defaults, given))
+            return cls.model_validate(merged(defaults, given))
         except ValidationError as error:
             raise ConfigError("; ".join(map(_explain, error.errors()))) from None
 
@@ -121,16 +122,16 @@ def _cpu_defaults(given: Mapping[str, Any]) -> dict[str, Any]:
         "decoder": {"target_ongoing_requests": 16, "batch_size": 16},
         "limits": {"windows_per_request": 16},
     }
-    if _merged(defaults, given)["model"] in _ACCURATE_IN["int8"]:
+    if merged(defaults, given)["model"] in _ACCURATE_IN["int8"]:
         defaults["precision"] = "int8"
     return defaults
 
 
-def _gpu_defaults(gpu: Gpu, cpus: int, given: Mapping[str, Any]) -> dict[str, Any]:
+def _gpu_defaults(gpu: Gpu, cpus: int, share: float, given: Mapping[str, Any]) -> dict[str, Any]:
     # HTTP, audio decoding and speech detection run on CPUs, and one process of each cannot feed a GPU.
     ingresses, readers = max(1, min(cpus // 5, 3)), max(1, min(cpus // 4, 4))
     # A small GPU has no room for a CUDA context for each Features replica, and is too slow to need one.
-    large = gpu.gigabytes > 32
+    large = gpu.gigabytes * share > 32
     defaults: dict[str, Any] = {
         "model": "openai/whisper-large-v3-turbo",
         "device": "cuda",
@@ -140,14 +141,16 @@ def _gpu_defaults(gpu: Gpu, cpus: int, given: Mapping[str, Any]) -> dict[str, An
             "gpu": 0.02 if large else 0,
             "target_ongoing_requests": 128,
             "batch_size": 16,
-            "min_replicas": readers,
+            "min_replicas": max(1, int(readers * share)),
             "max_replicas": readers,
         },
         "encoder": {"gpu": 0.3, "target_ongoing_requests": 256, "batch_size": 16 if large else 8},
         "decoder": {"gpu": 0.6, "target_ongoing_requests": 256, "batch_size": 384 if large else 64},
         "limits": {"windows_per_request": 128},
     }
-    asked = _merged(defaults, given)
+    for stage in ("features", "encoder", "decoder"):
+        defaults[stage]["gpu"] = int(round(defaults[stage]["gpu"] * share * 1e4, 2)) / 1e4  # Ray's unit.
+    asked = merged(defaults, given)
     on_torch = asked.get("encoder_backend", "torch") == asked.get("decoder_backend", "torch") == "torch"
     if gpu.has_fp8 and on_torch and asked["model"] in _ACCURATE_IN["fp8"]:
         defaults["precision"] = "fp8"
@@ -157,17 +160,18 @@ def _gpu_defaults(gpu: Gpu, cpus: int, given: Mapping[str, Any]) -> dict[str, An
     return defaults
 
 
-def _merged(defaults: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
-    merged = dict(defaults)
+def merged(defaults: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
+    """`given` over `defaults`, with dotted keys nested and `auto` left out."""
+    result = dict(defaults)
     for key, value in given.items():
         key, _, inner = str(key).partition(".")
         if inner:
             value = {inner: value}
-        if isinstance(value, Mapping) and isinstance(merged.get(key), Mapping):
-            merged[key] = _merged(merged[key], value)
-        elif value != "auto" or key not in merged.keys() | _SETTING_NAMES:
-            merged[key] = value
-    return merged
+        if isinstance(value, Mapping):
+            result[key] = merged(result[key] if isinstance(result.get(key), Mapping) else {}, value)
+        elif value != "auto" or key not in result.keys() | _SETTING_NAMES:
+            result[key] = value
+    return result
 
 
 _SETTING_NAMES = {name for section in (Settings, Batching, Limits) for name in section.model_fields}

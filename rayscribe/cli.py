@@ -27,7 +27,7 @@ Url = Annotated[
     str | None,
     Option(envvar="RAYSCRIBE_URL", help="A server, such as http://127.0.0.1:8000. Without it the model runs here."),
 ]
-Model = Annotated[str | None, Option(help="A hub name or a folder. With --url, a model that the server lists.")]
+Model = Annotated[str | None, Option(help="A hub name or a folder. With --url or --config, any name that it serves.")]
 Config = Annotated[Path | None, Option(help="A Serve config whose settings to use when the model runs here.")]
 BeamSize = Annotated[int, Option(help="Above 1, beam search.")]
 
@@ -140,22 +140,22 @@ def load(
 def build(
     config: Annotated[Path, Argument(help="A Serve config that names an NVIDIA backend.")], model: Model = None
 ) -> None:
-    """Build the engines that a config needs into the cache, so that replicas start quickly."""
-    from deployments.config import chosen_settings
+    """Build the engines that a config's models need into the cache, so that replicas start quickly."""
+    from deployments.config import chosen_settings, read_lineup
     from engines.families import open_family
     from engines.runtimes.encoders import tensorrt_engine
 
     logging.basicConfig(format="%(message)s")
     logging.getLogger("ray.serve").setLevel(logging.INFO)
     with _errors_as_one_line():
-        settings = chosen_settings(config, model=model)
-        family = open_family(settings)
-        if settings.encoder_backend == settings.decoder_backend == "torch":
-            print("The torch backends need no engines. The model has been downloaded.")
-        if settings.encoder_backend == "tensorrt":
-            print(f"encoder: {tensorrt_engine(family, settings)}")
-        if settings.decoder_backend == "tensorrt_llm":
-            print(f"decoder: {family.build_decoder()}")
+        for settings in [chosen_settings(config, model)] if model else read_lineup(config).models.values():
+            family = open_family(settings)
+            if settings.encoder_backend == settings.decoder_backend == "torch":
+                print(f"The torch backends need no engines. {settings.model} has been downloaded.")
+            if settings.encoder_backend == "tensorrt":
+                print(f"encoder: {tensorrt_engine(family, settings)}")
+            if settings.decoder_backend == "tensorrt_llm":
+                print(f"decoder: {family.build_decoder()}")
 
 
 @app.command()

@@ -24,6 +24,9 @@ LONG, LONG_TEXT = reading([0, 1, 2, 3, 4, 2, 0, 4, 1, 3, 0, 2, 1])
 @pytest.fixture(scope="module")
 def url():
     settings = {"model": "openai/whisper-tiny", "limits": {"upload_mb": 50, "audio_hours": 1, "windows_per_request": 4}}
+    asleep = {"min_replicas": 0}
+    english = {"model": "openai/whisper-tiny.en", "features": asleep, "encoder": asleep, "decoder": asleep}
+    settings["models"] = {"english": english}
     with serving_settings(settings, None, {"RAYSCRIBE_API_KEY": KEY}) as server:
         yield server.url
 
@@ -131,11 +134,24 @@ def test_what_cannot_be_honoured_is_refused_by_name(ask, fields, param):
 
 
 def test_models(client, ask):
-    assert [model.id for model in client.models.list()] == ["openai/whisper-tiny", "whisper-1"]
+    models = {model.id: model for model in client.models.list()}
+    assert list(models) == ["openai/whisper-tiny", "whisper-1", "openai/whisper-tiny.en", "english"]
+    assert (models["english"].languages, models["english"].tasks) == (["en"], ["transcribe"])
+    assert (len(models["whisper-1"].languages), models["whisper-1"].tasks) == (99, ["transcribe", "translate"])
     assert client.models.retrieve("openai/whisper-tiny").id == "openai/whisper-tiny"
     with pytest.raises(openai.NotFoundError) as error:
         ask(model="other")
     assert error.value.code == "model_not_found"
+
+
+def test_a_model_that_is_scaled_to_zero_wakes_for_a_request_that_it_can_serve(ask):
+    with pytest.raises(openai.BadRequestError, match=r"tiny\.en does not know German"):
+        ask(model="english", language="de")
+    short, full, default = (
+        ask(model=model, include=["logprobs"]) for model in ("english", "openai/whisper-tiny.en", "whisper-1")
+    )
+    assert "young man" in short.text
+    assert short.logprobs == full.logprobs != default.logprobs
 
 
 def test_the_openapi_page_has_every_field_of_the_client(url):

@@ -5,10 +5,11 @@ from pathlib import Path
 import pytest
 from pydantic import BaseModel
 
-from deployments.config import read_config, read_settings
+from deployments.config import chosen_settings, read_config, read_lineup
 from deployments.launch import serving
 from engines.errors import ConfigError
 from engines.families import open_family
+from engines.lineup import Lineup
 from engines.machine import Gpu, local_gpu
 from engines.settings import Settings
 from engines.whisper.checkpoint import Checkpoint
@@ -18,7 +19,7 @@ ARGS = read_config(CONFIG)["applications"][0]["args"]
 
 
 def resolve(given, has_gpu=False):
-    return Settings.resolve(given, gpu=Gpu() if has_gpu else None, cpus=16)
+    return Lineup.resolve(given, gpu=Gpu() if has_gpu else None, cpus=16).default
 
 
 @pytest.mark.parametrize(
@@ -45,7 +46,7 @@ def test_the_shipped_config_is_the_defaults_for_either_machine(has_gpu, model):
     ],
 )
 def test_eight_bits_are_the_default_only_where_they_are_known_to_be_accurate(given, gpu, precision):
-    assert Settings.resolve(given, gpu=gpu, cpus=16).precision == precision
+    assert Lineup.resolve(given, gpu=gpu, cpus=16).default.precision == precision
 
 
 def test_the_defaults_fit_the_least_gpu(tmp_path, monkeypatch):
@@ -80,6 +81,11 @@ def test_dotted_keys_from_the_command_line():
         ({"device": "cuda", "precision": "int8"}, "precision int8 needs device cpu"),
         ({"decoder": {"min_replicas": 3}}, "decoder: min_replicas"),
         ({"device": "cuda", "decoder": {"gpu": 0}}, r"decoder\.gpu"),
+        ({"models": ["a"]}, "models: give a mapping"),
+        ({"models": {"tiny.en": {"model": "a"}}}, r"'tiny\.en' cannot be a short name"),
+        ({"models": {"a": {"precision": "fp32"}}}, r"models\.a\.model is required"),
+        ({"models.a.model": "b", "models.a.ingress.gpu": 1}, r"models\.a: ingress"),
+        ({"models.a.model": "b", "models.a.encoder.size": 1}, r"models\.a: unknown setting 'encoder\.size'"),
     ],
 )
 def test_a_bad_setting_is_named(given, named):
@@ -89,7 +95,7 @@ def test_a_bad_setting_is_named(given, named):
 
 def test_a_config_saved_on_windows(tmp_path):
     (path := tmp_path / "é.yaml").write_text(CONFIG.read_text(), "utf-8-sig", newline="\r\n")
-    assert read_settings(path) == read_settings(CONFIG)
+    assert read_lineup(path) == read_lineup(CONFIG)
 
 
 @pytest.mark.parametrize(
@@ -116,3 +122,26 @@ def test_weights_that_were_cut_short(tmp_path):
 def test_a_folder_that_is_no_checkpoint(tmp_path):
     with pytest.raises(ConfigError, match="not a Whisper or Parakeet"):
         open_family(resolve({"model": str(tmp_path)}))
+
+
+@pytest.mark.parametrize("count", range(1, 12))
+def test_the_default_fractions_of_any_number_of_models_fit_one_gpu(count):
+    further = {f"m{index}": {"model": f"my/model-{index}"} for index in range(1, count)}
+    models = Lineup.resolve(ARGS | {"models": further}, gpu=Gpu(140, True), cpus=64).models.values()
+    stages = [stage for each in models for stage in (each.features, each.encoder, each.decoder)]
+    assert 0.85 < sum(stage.gpu * stage.max_replicas for stage in stages) <= 1
+    assert [each.precision for each in models] == ["fp8", *["fp16"] * (count - 1)]
+
+
+def test_a_further_model_inherits_only_the_device_the_cache_and_the_limits():
+    given = {"device": "cpu", "precision": "bf16", "limits.audio_hours": 1, "decoder.batch_size": 9}
+    further = Lineup.resolve(given | {"models.b.model": "openai/whisper-base"}, gpu=Gpu(), cpus=2).models["b"]
+    assert further == resolve({"device": "cpu", "limits.audio_hours": 1})
+
+
+def test_a_command_picks_one_of_a_configs_models_by_either_name():
+    config = CONFIG.parent / "configs/several_models.yaml"
+    assert chosen_settings(config, "paraformer") == chosen_settings(config, "funasr/paraformer-zh")
+    assert chosen_settings(config, "paraformer").encoder.min_replicas == 0
+    assert chosen_settings(config, "whisper-1") == chosen_settings(config)
+    assert chosen_settings(config, "my/fine-tune").model == "my/fine-tune"

@@ -4,8 +4,9 @@ from typing import Literal, Self
 
 from pydantic import BaseModel, Field
 
+from engines.abilities import Abilities, Option
 from engines.languages import NAMES
-from engines.options import Options
+from engines.options import Options, Task
 from engines.transcript import Transcript
 
 
@@ -137,6 +138,22 @@ class Model(Body):
     object: Literal["model"] = "model"
     created: int = 0
     owned_by: str = "rayscribe"
+    root: str = Field(description="The checkpoint's hub name or folder.")
+    family: str
+    languages: list[str] = Field(description="Codes of the languages that it was trained on.")
+    tasks: list[Task]
+    options: list[Option] = Field(description="Which it takes of the fields that not every model does.")
+
+    @classmethod
+    def of(cls, name: str, abilities: Abilities) -> Self:
+        return cls(
+            id=name,
+            root=abilities.model,
+            family=abilities.family,
+            languages=list(abilities.languages),
+            tasks=["transcribe", "translate"] if abilities.translates else ["transcribe"],
+            options=list(abilities.options),
+        )
 
 
 class Models(Body):
@@ -146,7 +163,7 @@ class Models(Body):
 
 class Problem(Body):
     message: str
-    type: Literal["invalid_request_error", "server_error"]
+    type: Literal["invalid_request_error", "rate_limit_error", "server_error"]
     param: str | None = Field(description="The field at fault.")
     code: str | None
 

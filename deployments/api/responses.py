@@ -1,16 +1,27 @@
 """Turns transcripts and errors into HTTP responses."""
 
 import logging
-from collections.abc import AsyncGenerator, AsyncIterator
-from contextlib import aclosing
+from collections.abc import AsyncIterator
+from contextlib import AbstractAsyncContextManager
 
 from fastapi import Response
 from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
+from starlette.types import Receive, Scope, Send
 
 from deployments.api import bodies
 from deployments.api.forms import Fields
 from engines import subtitles
-from engines.errors import InputError, TooLargeError, UnknownModelError
+from engines.errors import (
+    BusyError,
+    GaveUpError,
+    InputError,
+    OverloadedError,
+    ServiceError,
+    TooLargeError,
+    UnavailableError,
+    UnknownModelError,
+)
 from engines.options import Options
 from engines.timing import STAGES, StageTimes
 from engines.transcript import Transcript
@@ -18,8 +29,21 @@ from engines.transcript import Transcript
 logger = logging.getLogger("ray.serve")
 
 _MEDIA_TYPES = {"text": "text/plain", "srt": "text/plain", "vtt": "text/vtt"}
-_STATUS = {TooLargeError: 413, UnknownModelError: 404}
-_CODES = {401: "invalid_api_key", 413: "too_large"}
+_STATUS = {TooLargeError: 413, UnknownModelError: 404, OverloadedError: 429, UnavailableError: 503, GaveUpError: 500}
+_CODES = {401: "invalid_api_key", 413: "too_large", 429: "rate_limit_exceeded", 503: "service_unavailable"}
+_OWN_CODES = {UnknownModelError: "model_not_found", GaveUpError: "retries_exhausted"}
+
+
+class Held(Response):
+    """The response that a context gives, sent from inside it. So what the context holds outlasts a stream."""
+
+    def __init__(self, context: AbstractAsyncContextManager[Response]) -> None:
+        super().__init__()
+        self._context = context
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async with self._context as response:
+            await response(scope, receive, send)
 
 
 def server_timing(times: StageTimes) -> dict[str, str]:
@@ -50,16 +74,15 @@ def whole(transcript: Transcript, fields: Fields, options: Options) -> Response:
     return Response(render(transcript, fields, options), 200, server_timing(transcript.times), media_type)
 
 
-async def events(first: Transcript, rest: AsyncGenerator[Transcript, None], logprobs: bool) -> AsyncIterator[str]:
+async def events(first: Transcript, rest: AsyncIterator[Transcript], logprobs: bool) -> AsyncIterator[str]:
     """Server-sent events. Once they have begun, a failure can only be told by an event."""
     transcript, part = Transcript(), first
     try:
-        async with aclosing(rest):
-            while True:
-                if part.segments:
-                    yield f"data: {bodies.TextDelta.of(part, logprobs, not transcript.segments).dump()}\n\n"
-                transcript.extend(part)
-                part = await anext(rest)
+        while True:
+            if part.segments:
+                yield f"data: {bodies.TextDelta.of(part, logprobs, not transcript.segments).dump()}\n\n"
+            transcript.extend(part)
+            part = await anext(rest)
     except StopAsyncIteration:
         yield f"data: {bodies.TextDone.of(transcript, logprobs).dump()}\n\n"
     except Exception as error:
@@ -69,12 +92,20 @@ async def events(first: Transcript, rest: AsyncGenerator[Transcript, None], logp
 def failure(error: Exception) -> Response:
     status, content = _describe(error)
     headers = server_timing(StageTimes()) | dict(getattr(error, "headers", None) or {})
+    if isinstance(error, BusyError):
+        headers["Retry-After"] = str(error.retry_after)
+    elif isinstance(error, GaveUpError):
+        headers["x-should-retry"] = "false"  # OpenAI's clients would send it again.
     return Response(content, status, headers, "application/json")
 
 
 def _describe(error: Exception) -> tuple[int, str]:
     if isinstance(error, InputError):
         status, message, param = _STATUS.get(type(error), 400), str(error), error.param
+    elif isinstance(error, ServiceError):
+        status, message, param = _STATUS[type(error)], str(error), None
+    elif isinstance(error, ClientDisconnect):
+        status, message, param = 499, "The client left.", None
     elif isinstance(error, HTTPException):
         status, message, param = error.status_code, error.detail, None
     else:
@@ -82,8 +113,8 @@ def _describe(error: Exception) -> tuple[int, str]:
         status, message, param = (500, "The server failed to transcribe the recording. Its log has the cause.", None)
     problem = bodies.Problem(
         message=message,
-        type="server_error" if status >= 500 else "invalid_request_error",
+        type="server_error" if status >= 500 else "rate_limit_error" if status == 429 else "invalid_request_error",
         param=param,
-        code="model_not_found" if isinstance(error, UnknownModelError) else _CODES.get(status),
+        code=_OWN_CODES.get(type(error)) or _CODES.get(status),
     )
     return status, bodies.Error(error=problem).model_dump_json()

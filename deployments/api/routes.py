@@ -1,7 +1,8 @@
 """The routes, and their OpenAPI description."""
 
 import secrets
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, AsyncIterator, Mapping
+from contextlib import AbstractContextManager, aclosing, asynccontextmanager
 from importlib.metadata import version
 from typing import Annotated, Any, Protocol
 
@@ -9,23 +10,32 @@ from fastapi import APIRouter, Depends, FastAPI, Request, Response
 from fastapi.responses import StreamingResponse
 from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
 from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
 
 from deployments.api import bodies, responses
 from deployments.api.forms import AudioForm
-from deployments.api.uploads import received
+from deployments.api.uploads import Grow, declared_size, received
+from engines.abilities import Abilities
 from engines.audio.container import Upload
-from engines.errors import InputError, UnknownModelError
+from engines.errors import InputError, ServiceError, UnavailableError, UnknownModelError
 from engines.options import Options, Task
 from engines.settings import Settings
 from engines.transcript import Transcript
 
-DEFAULT_MODEL = "whisper-1"
-
 
 class Service(Protocol):
-    async def transcribe(self, upload: Upload, options: Options) -> Transcript: ...
+    """Serve cancels a request's task when its client leaves, and so whichever of these is being awaited."""
 
-    def stream(self, upload: Upload, options: Options) -> AsyncGenerator[Transcript, None]: ...
+    @property
+    def models(self) -> Mapping[str, Abilities]:
+        """By each name that a request may use."""
+
+    def admit(self, nbytes: int) -> AbstractContextManager[Grow]:
+        """A request's place, from before its body is read until its response has been sent. Raises if there is none."""
+
+    async def transcribe(self, model: str, upload: Upload, options: Options) -> Transcript: ...
+
+    def stream(self, model: str, upload: Upload, options: Options) -> AsyncGenerator[Transcript, None]: ...
 
     async def starting(self) -> list[str]:
         """The deployments that cannot take work yet."""
@@ -45,48 +55,51 @@ def create_api(service: Service, settings: Settings, api_key: str | None) -> Fas
         title="Rayscribe",
         version=version("rayscribe"),
         description="Speech to text, with the OpenAI audio API.",
-        exception_handlers={InputError: refuse, HTTPException: refuse, Exception: refuse},
+        exception_handlers=dict.fromkeys(
+            (InputError, ServiceError, ClientDisconnect, HTTPException, Exception), refuse
+        ),
         redoc_url=None,
     )
     v1 = APIRouter(prefix="/v1", dependencies=[Depends(authorize)] if api_key else [])
-    models = [bodies.Model(id=settings.model), bodies.Model(id=DEFAULT_MODEL)]
+    most_mb = settings.limits.upload_mb
 
-    def find_model(name: str) -> bodies.Model:
-        for model in models:
-            if model.id == name:
-                return model
-        raise UnknownModelError(
-            f"The model {name!r:.80} is not served. Use '{settings.model}' or '{DEFAULT_MODEL}'.", "model"
-        )
+    def find_model(name: str) -> Abilities:
+        if name not in service.models:
+            served = " or ".join(map(repr, service.models))
+            raise UnknownModelError(f"The model {name!r:.80} is not served. Use {served}.", "model")
+        return service.models[name]
 
-    async def answer(request: Request, task: Task) -> Response:
-        async with received(request, settings.limits.upload_mb) as (form, upload):
-            find_model(form.model)
-            options = form.options(task)
-            if not form.stream:
-                return responses.whole(await service.transcribe(upload, options), form, options)
-            parts = service.stream(upload, options)
-            first = await anext(parts)  # Bad input still gets its status code.
-        events = responses.events(first, parts, bool(form.include))
-        return StreamingResponse(events, media_type="text/event-stream", headers=responses.server_timing(first.times))
+    @asynccontextmanager
+    async def answer(request: Request, task: Task) -> AsyncIterator[Response]:
+        with service.admit(declared_size(request, most_mb)) as grow:
+            async with received(request, most_mb, grow) as (form, upload):
+                abilities, options = find_model(form.model), form.options(task)
+                abilities.check(options)  # Here, so that a model that is scaled to zero stays so.
+                if not form.stream:
+                    yield responses.whole(await service.transcribe(form.model, upload, options), form, options)
+                    return
+                async with aclosing(service.stream(form.model, upload, options)) as parts:
+                    first = await anext(parts)  # Bad input still gets its status code.
+                    events = responses.events(first, parts, bool(form.include))
+                    yield StreamingResponse(events, 200, responses.server_timing(first.times), "text/event-stream")
 
     @v1.post("/audio/transcriptions", **_audio_documentation())
     async def transcribe(request: Request) -> Response:
         """Transcribe a recording in the language that is spoken."""
-        return await answer(request, "transcribe")
+        return responses.Held(answer(request, "transcribe"))
 
     @v1.post("/audio/translations", **_audio_documentation())
     async def translate(request: Request) -> Response:
         """Translate a recording into English."""
-        return await answer(request, "translate")
+        return responses.Held(answer(request, "translate"))
 
     @v1.get("/models")
     async def list_models() -> bodies.Models:
-        return bodies.Models(data=models)
+        return bodies.Models(data=[bodies.Model.of(*each) for each in service.models.items()])
 
     @v1.get("/models/{name:path}", responses={404: {"model": bodies.Error}})
     async def get_model(name: str) -> bodies.Model:
-        return find_model(name)
+        return bodies.Model.of(name, find_model(name))
 
     @api.get("/health")
     async def health() -> dict[str, str]:
@@ -95,9 +108,9 @@ def create_api(service: Service, settings: Settings, api_key: str | None) -> Fas
 
     @api.get("/ready", responses={503: {"model": bodies.Error}})
     async def ready() -> dict[str, str]:
-        """Whether every deployment has a replica that is warmed up."""
+        """Whether every deployment that may not scale to zero has a replica that is warmed up."""
         if starting := await service.starting():
-            raise HTTPException(503, f"Waiting for {', '.join(starting)}.")
+            raise UnavailableError(f"Waiting for {', '.join(starting)}.")
         return {"status": "ready"}
 
     api.include_router(v1)
@@ -109,7 +122,15 @@ def _audio_documentation() -> dict[str, Any]:
     form = AudioForm.model_json_schema()
     form["properties"]["chunking_strategy"]["anyOf"][1] = form.pop("$defs")["ServerVad"]
     text = {"schema": {"type": "string"}}
-    errors = {400: "Bad input.", 401: "A missing or wrong key.", 404: "An unknown model.", 413: "Over a limit."}
+    errors = {
+        400: "Bad input.",
+        401: "A missing or wrong key.",
+        404: "An unknown model.",
+        408: "The upload stalled.",
+        413: "Over a limit.",
+        429: "The queue is full. See Retry-After.",
+        503: "A deployment has no replica. See Retry-After.",
+    }
     return {
         "openapi_extra": {"requestBody": {"required": True, "content": {"multipart/form-data": {"schema": form}}}},
         "responses": {
