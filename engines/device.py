@@ -1,5 +1,6 @@
 """Moving small tensors to and from a device without making the host wait."""
 
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -76,13 +77,33 @@ class GraphPool:
 class Stream:
     """A stage's own queue of GPU work, so that stages in one process overlap."""
 
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self, device: torch.device, urgent: bool = False) -> None:
         self._stream = None
         if device.type == "cuda":
-            self._stream = torch.cuda.Stream()
+            self._stream = torch.cuda.Stream(priority=-int(urgent))
             self._stream.wait_stream(torch.cuda.current_stream())
 
     @contextmanager
     def use(self) -> Iterator[None]:
         with torch.no_grad(), torch.cuda.stream(self._stream):
             yield
+
+
+class Stopwatch:
+    """Times two stretches of work where the work runs, be it inside a CUDA graph."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._times = [0.0] * 3
+        self._events = [torch.cuda.Event(enable_timing=True, external=True) for _ in range(3 * (device.type == "cuda"))]
+
+    def lap(self, number: int) -> None:
+        """0 comes before the first stretch, 1 between the two, and 2 after the second."""
+        if self._events:
+            self._events[number].record()
+        else:
+            self._times[number] = time.perf_counter()
+
+    def shares(self) -> tuple[float, float]:
+        """Each stretch's share of their time, once they have run."""
+        start, middle, end = [self._events[0].elapsed_time(event) for event in self._events] or self._times
+        return (middle - start) / (end - start), (end - middle) / (end - start)

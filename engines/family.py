@@ -1,7 +1,7 @@
 """What a model family supplies. The stages and the deployments know no more of a model than this."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from engines.abilities import Abilities
+from engines.audio.window import Window
 from engines.decoding.loop import SteppingDecoder
 from engines.errors import ConfigError
 from engines.layouts import Layout
@@ -59,6 +60,10 @@ class Family(ABC):
     @abstractmethod
     def decoder(self) -> WindowDecoder:
         """Loaded and warmed up."""
+
+    def framings(self, window: Window) -> Iterator[Window]:
+        """The forms in which the model hears a window. They are tried in turn until one gives words."""
+        yield window
 
     def round_to_fp8(self, encoder: nn.Module) -> None:
         """Swap the encoder's large matrix products for FP8 ones."""

@@ -117,8 +117,15 @@ class Pipeline:
     async def _decode(
         self, window: Window, options: Options, language: str | None, doubtful: bool, times: StageTimes
     ) -> list[Segment]:
-        start, window = time.perf_counter(), window.with_lead_in()
-        samples = window.levelled()
+        for framed in self._family.framings(window):
+            if segments := await self._decode_framed(framed, options, language, doubtful, times):
+                return segments
+        return []
+
+    async def _decode_framed(
+        self, window: Window, options: Options, language: str | None, doubtful: bool, times: StageTimes
+    ) -> list[Segment]:
+        start, samples = time.perf_counter(), window.levelled()
         speech_end = float(np.flatnonzero(window.speech).max(initial=0) * FRAME_SECONDS)
         job = Job(options, window.seconds, speech_end, doubtful, zlib.crc32(samples[::64].tobytes()), language)
         async with self._room:

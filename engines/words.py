@@ -3,7 +3,9 @@
 import codecs
 import unicodedata
 from collections.abc import Sequence
+from functools import lru_cache
 from statistics import fmean
+from typing import NamedTuple
 
 from engines.transcript import Segment, Token, Word
 
@@ -17,28 +19,44 @@ def is_unspaced(character: str) -> bool:
     return unicodedata.name(character, "").startswith(_UNSPACED_SCRIPTS)
 
 
+class _Piece(NamedTuple):
+    has_letters: bool
+    opens_with_space: bool
+    opens_with_letter: bool
+    opens_unspaced: bool
+    ends_unspaced: bool
+
+
+@lru_cache(maxsize=1 << 16)
+def _piece(utf8: bytes) -> _Piece | None:
+    """None if the bytes end inside a character."""
+    decoder = codecs.getincrementaldecoder("utf-8")(errors="ignore")
+    text = decoder.decode(utf8) or "."
+    if decoder.getstate()[0]:
+        return None
+    last = next(filter(str.isalnum, reversed(text)), ".")
+    return _Piece(last != ".", text[0].isspace(), text[0].isalnum(), is_unspaced(text[0]), is_unspaced(last))
+
+
 def timed_words(tokens: Sequence[Token], starts: Sequence[float], ends: Sequence[float]) -> tuple[Word, ...]:
     """Punctuation stays with its word but not in its time, since a pause is aligned to it."""
     words: list[tuple[int, int, int]] = []  # The first token, then the first and past the last spoken one.
-    decoder = codecs.getincrementaldecoder("utf-8")(errors="ignore")
-    first, unit, last_letter = 0, 0, ""
-    text = ""
+    first, unit, pending = 0, 0, b""
+    in_word = unspaced = False
     for index, token in enumerate(tokens):
-        text += decoder.decode(token.utf8)
-        if decoder.getstate()[0]:
+        if not (piece := _piece(pending := pending + token.utf8)):
             continue
-        letters = [character for character in text if character.isalnum()]
-        if last_letter and text[:1].isspace():
-            first, last_letter = unit, ""
-        if letters:
-            if not last_letter:
+        if in_word and piece.opens_with_space:
+            first, in_word = unit, False
+        if piece.has_letters:
+            if not in_word:
                 words.append((first, unit, index + 1))
-            elif text[0].isalnum() and (is_unspaced(text[0]) or is_unspaced(last_letter)):
+            elif piece.opens_with_letter and (piece.opens_unspaced or unspaced):
                 words.append((unit, unit, index + 1))
             else:
-                words[-1] = (*words[-1][:2], index + 1)
-            last_letter = letters[-1]
-        unit, text = index + 1, ""
+                words[-1] = words[-1][0], words[-1][1], index + 1
+            in_word, unspaced = True, piece.ends_unspaced
+        unit, pending = index + 1, b""
     words = words or [(0, 0, len(tokens))]
     stops = [first for first, _, _ in words[1:]] + [len(tokens)]
     return tuple(

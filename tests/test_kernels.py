@@ -12,6 +12,7 @@ if not torch.cuda.is_available():
 
 pytest.importorskip("triton")
 
+from engines.layouts import clip_numbers
 from engines.ops import kernels, reference
 from engines.ops.kernels import audio, paths
 from engines.whisper.alignment import first_frames
@@ -149,3 +150,22 @@ def test_the_fused_choice_is_that_of_the_rules():
         torch.testing.assert_close(
             *(getattr(table, name)[: state.idle] for table in (state, expected)), atol=1e-5, rtol=1e-4
         )
+
+
+def packed_clips():
+    present = torch.zeros(3, 150, dtype=torch.bool, device=DEVICE)
+    present[0] = present[1, :1] = present[1, 5:70] = present[1, 74:80] = present[1, 84:] = present[2, :20] = True
+    return clip_numbers(present), present
+
+
+def test_attend_by_distance(random):
+    (clips, present), inputs = packed_clips(), (random(3, 150, 3, 2, 128), *random(2, 2, 128), random(319, 2, 128))
+    result = kernels.attend_by_distance(*inputs, clips)
+    assert_close(result[present], reference.attend_by_distance(*(each.float() for each in inputs), clips)[present])
+    assert result.isfinite().all()
+
+
+def test_convolve_clips(random):
+    (clips, _), inputs = packed_clips(), (random(3, 150, 320), random(9, 320), random(320))
+    expected = reference.convolve_clips(*(each.float() for each in inputs), clips)
+    assert_close(kernels.convolve_clips(*inputs, clips), expected)

@@ -15,6 +15,8 @@ LEAST_EVIDENCE = 11
 _CLEAR_EVIDENCE = 20
 """Summed over a window. Chimes and notes of music reach 5 to 15, and one short word 15 to 60."""
 _LEAD_IN = 8
+_DEAD_AIR = 1e-4
+"""No microphone is as quiet as this, at a usual level."""
 
 
 def runs(mask: np.ndarray) -> np.ndarray:
@@ -104,3 +106,14 @@ class Window:
             return self
         samples, evidence = np.pad(self.samples, (_LEAD_IN * FRAME, 0)), np.pad(self.evidence, (_LEAD_IN, 0))
         return replace(self, offset=self.offset - _LEAD_IN * FRAME, samples=samples, evidence=evidence)
+
+    def without_dead_air(self) -> "Window":
+        """Without digital silence at either end."""
+        faint = _DEAD_AIR / (self.gains.min() or 1)
+        leads, trails = (np.abs(end).max() < faint for end in (self.samples[:FRAME], self.samples[-FRAME:]))
+        if not (leads or trails) or not len(live := np.flatnonzero(np.abs(self.samples) >= faint)):
+            return self
+        first = int(live[0]) * bool(leads)
+        samples = self.samples[first : live[-1] + 1 if trails else None]
+        evidence = self.evidence[first // FRAME :][: -(-len(samples) // FRAME)]
+        return replace(self, offset=self.offset + first, samples=samples, evidence=evidence)

@@ -16,6 +16,11 @@ class GeluLinear(nn.Linear):
         return gelu(super().forward(x))
 
 
+def embedding(rows: int, width: int) -> nn.Embedding:
+    """Without random values. Drawing them on the meta device imports torch's compiler, which takes a second."""
+    return nn.Embedding.from_pretrained(torch.empty(rows, width))
+
+
 def project(x: Tensor, weight: Tensor, bias: Tensor | None = None, with_gelu: bool = False) -> Tensor:
     """torch's `linear`, but through oneDNN on a CPU. The default, MKL, is three times slower on AMD's."""
     if _suits_onednn(x):

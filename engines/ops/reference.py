@@ -5,7 +5,7 @@ from itertools import groupby
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import layer_norm, scaled_dot_product_attention
+from torch.nn.functional import conv2d, layer_norm, scaled_dot_product_attention, silu
 
 from engines.ops.linear import project
 
@@ -76,3 +76,27 @@ def fp8_linear(
     """x and weight are FP8, and `scale` undoes their gains. The result is FP8 if it has a gain, else as the bias."""
     result = project(x.float(), weight.float() * scale, bias.float(), with_gelu)
     return to_fp8(result, output_gain) if output_gain else result.to(bias.dtype)
+
+
+def attend_by_distance(
+    qkv: Tensor, content_bias: Tensor, distance_bias: Tensor, distance_keys: Tensor, clips: Tensor
+) -> Tensor:
+    """Attention within each clip, with a term for how far a key is from the query. Padding's results mean nothing.
+
+    qkv: (rows, frames, 3, heads, head_dim). clips: (rows, frames), as `layouts.clip_numbers` gives them.
+    distance_keys: (distances, heads, head_dim), from the farthest key before a query to the farthest after.
+    """
+    query, key, value = qkv.permute(2, 0, 3, 1, 4)
+    frames, reach = query.shape[2], len(distance_keys) // 2 + 1
+    every = (query + distance_bias[:, None]) @ distance_keys[reach - frames : reach + frames - 1].permute(1, 2, 0)
+    frame = torch.arange(frames, device=qkv.device)
+    by_distance = every.gather(3, (frame - frame[:, None] + frames - 1).expand(*query.shape[:2], -1, -1))
+    scores = ((query + content_bias[:, None]) @ key.mT + by_distance) * query.shape[3] ** -0.5
+    apart = clips[:, None, :, None] != clips[:, None, None, :]
+    return (scores.masked_fill(apart, -torch.inf).softmax(3) @ value).transpose(1, 2).flatten(2)
+
+
+def convolve_clips(x: Tensor, taps: Tensor, bias: Tensor, clips: Tensor) -> Tensor:
+    """A convolution of each channel over time, with padding as zeros, then SiLU. taps: (taps, width)."""
+    image = (x * (clips > 0)[..., None]).mT[:, :, None]
+    return silu(conv2d(image, taps.T[:, None, None], bias, padding=(0, len(taps) // 2), groups=len(bias)))[:, :, 0].mT

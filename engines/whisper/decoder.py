@@ -8,8 +8,10 @@ from torch.nn.functional import pad
 
 from engines.ops import ops_for
 from engines.ops.int8 import Int8Audio
+from engines.ops.linear import embedding
+from engines.ops.norm import AddNorm
 from engines.whisper.checkpoint import Shape
-from engines.whisper.layers import AddNorm, Layer, embedding
+from engines.whisper.layers import Layer
 
 Audio = Tensor | Int8Audio
 

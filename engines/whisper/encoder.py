@@ -4,8 +4,10 @@ from torch import Tensor, nn
 from torch.nn.functional import gelu
 
 from engines.ops.attention import FullAttention
+from engines.ops.linear import embedding
+from engines.ops.norm import AddNorm
 from engines.whisper.checkpoint import Shape
-from engines.whisper.layers import AddNorm, Layer, embedding
+from engines.whisper.layers import Layer
 
 
 class EncoderLayer(Layer):

@@ -1,5 +1,6 @@
 """Whisper's parts, as the stages ask for them."""
 
+from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 from typing import get_args
@@ -10,6 +11,7 @@ from torch import nn
 
 from engines import clip
 from engines.abilities import Abilities, Option
+from engines.audio.window import Window
 from engines.decoding.loop import StepLoop, SteppingDecoder
 from engines.device import dtype_of, open_device
 from engines.errors import ConfigError
@@ -58,6 +60,9 @@ class Whisper(Family):
     @property
     def weights_digest(self) -> str:
         return self._checkpoint.digest
+
+    def framings(self, window: Window) -> Iterator[Window]:
+        yield window.with_lead_in()
 
     def feature_extractor(self, device: torch.device, dtype: torch.dtype) -> LogMel:
         return LogMel(self.layout.shape[0], self.window_samples, device, dtype)

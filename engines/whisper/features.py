@@ -6,20 +6,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from engines.audio import RATE
+from engines.mel import mel_filters
 
 FFT_SIZE = 400
 HOP = 160
-
-
-def mel_filters(bands: int) -> np.ndarray:
-    """Triangles of equal area on Slaney's mel scale: linear to 1 kHz (15 mels), logarithmic above."""
-    log_step = np.log(6.4) / 27
-    mels = np.linspace(0, 15 + np.log(RATE / 2 / 1000) / log_step, bands + 2)
-    edges = np.where(mels < 15, mels * 1000 / 15, 1000 * np.exp((mels - 15) * log_step))
-    bins = np.fft.rfftfreq(FFT_SIZE, 1 / RATE)
-    triangles = [edges[band : band + 3] for band in range(bands)]
-    return np.stack([np.interp(bins, hz, [0, 2 / (hz[2] - hz[0]), 0]) for hz in triangles])
 
 
 class LogMel:
@@ -27,7 +17,7 @@ class LogMel:
 
     def __init__(self, bands: int, window_samples: int, device: torch.device, dtype: torch.dtype) -> None:
         self._window_samples, self._dtype = window_samples, dtype
-        self._filters = torch.tensor(mel_filters(bands), dtype=torch.float32, device=device)
+        self._filters = torch.tensor(mel_filters(bands, FFT_SIZE), dtype=torch.float32, device=device)
         self._taper = torch.hann_window(FFT_SIZE, device=device)
 
     def __call__(self, clips: Sequence[np.ndarray]) -> Sequence[Tensor]:

@@ -7,7 +7,8 @@ for any audio, so nothing is calibrated and nothing can overflow. FP8 spans enou
 from torch import Tensor, nn
 
 from engines.ops.fp8 import FP8, Fp8Linear, gain_for
-from engines.whisper.layers import AddNorm, Layer
+from engines.ops.norm import AddNorm
+from engines.whisper.layers import Layer
 
 KEPT_LAYERS = 1
 """Rounding the first layer moves the output far more than rounding any other."""

@@ -1,29 +1,9 @@
 """What encoder and decoder layers share. Attribute names are those of the checkpoint."""
 
-from typing import NamedTuple
-
-import torch
 from torch import Tensor, nn
 
-from engines.ops import ops_for
 from engines.ops.linear import GeluLinear
-
-
-class Normed(NamedTuple):
-    stream: Tensor
-    normed: Tensor
-
-
-def embedding(rows: int, width: int) -> nn.Embedding:
-    """Without random values. Drawing them on the meta device imports torch's compiler, which takes a second."""
-    return nn.Embedding.from_pretrained(torch.empty(rows, width))
-
-
-class AddNorm(nn.LayerNorm):
-    normed_dtype: torch.dtype | None = None
-
-    def forward(self, stream: Tensor, update: Tensor) -> Normed:  # type: ignore[override]
-        return Normed(*ops_for(stream).add_norm(stream, update, self, self.normed_dtype))
+from engines.ops.norm import AddNorm
 
 
 class SelfAttention(nn.Module):

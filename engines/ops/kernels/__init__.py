@@ -1,9 +1,20 @@
 """The operations of `reference`, as Triton kernels. None of them makes the host wait."""
 
 from engines.ops.kernels.audio import attend_to_audio
+from engines.ops.kernels.conformer import attend_by_distance, convolve_clips
 from engines.ops.kernels.fp8 import fp8_linear, to_fp8
 from engines.ops.kernels.norm import add_norm
 from engines.ops.kernels.past import attend_to_past
 from engines.ops.kernels.products import linear, project_heads
 
-__all__ = ["add_norm", "attend_to_audio", "attend_to_past", "fp8_linear", "linear", "project_heads", "to_fp8"]
+__all__ = [
+    "add_norm",
+    "attend_by_distance",
+    "attend_to_audio",
+    "attend_to_past",
+    "convolve_clips",
+    "fp8_linear",
+    "linear",
+    "project_heads",
+    "to_fp8",
+]
