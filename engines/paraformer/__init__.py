@@ -1,0 +1,1 @@
+"""FunASR's offline Paraformer: Kaldi features, the SANM encoder, CIF and a one-pass decoder."""
