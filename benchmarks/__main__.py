@@ -1,11 +1,9 @@
 """Runs each contestant in turn, in a process of its own, and prints one table."""
 
-import multiprocessing
 import os
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Annotated, Any
+from typing import Annotated
 
 import torch
 import typer
@@ -13,7 +11,7 @@ from typer import Option
 
 from benchmarks import ours, peers
 from benchmarks.cases import CASES
-from benchmarks.results import Run, pairs
+from benchmarks.results import Run, isolated, pairs
 from benchmarks.workload import SHAPES, save_random_model
 
 CONTESTANTS = {
@@ -22,12 +20,6 @@ CONTESTANTS = {
     "embedded": ours.embedded,
     "served": ours.served,
 }
-
-
-def _isolated(function: Any, *args: Any, **kwargs: Any) -> Any:
-    """A new process gives back all of the GPU's memory when it ends."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(function, *args, **kwargs).result()
 
 
 def main(
@@ -52,7 +44,7 @@ def main(
     print("| | case | result | |\n|---|---|---|---|", flush=True)
     with TemporaryDirectory() as folder:
         run = Run(
-            model=str(_isolated(save_random_model, Path(folder), **SHAPES[name])) if name in SHAPES else name,
+            model=str(isolated(save_random_model, Path(folder), **SHAPES[name])) if name in SHAPES else name,
             device="cuda" if gpu else "cpu",
             speech=speech,
             windows=windows or (4000 if gpu else 32),
@@ -64,7 +56,7 @@ def main(
             plot=plot,
         )
         for contestant in only or CONTESTANTS:
-            _isolated(CONTESTANTS[contestant], run)
+            isolated(CONTESTANTS[contestant], run)
 
 
 if __name__ == "__main__":

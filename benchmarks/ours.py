@@ -3,8 +3,7 @@
 import asyncio
 import sys
 import time
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import nullcontext
 from typing import Any
 
 from starlette.datastructures import FormData
@@ -24,24 +23,24 @@ def _settings(run: Run) -> dict[str, Any]:
     return {"model": run.model, "device": run.device, "benchmark_tokens": list(TOKENS), **run.settings}
 
 
+def embedded_sender(pipeline: Embedded, given: dict[str, str]) -> Send:
+    async def send(upload: Upload) -> Reply:
+        whole, began_at = Transcript(), 0.0
+        async for part in pipeline.stream(upload, options):
+            whole.extend(part)
+            began_at = began_at or time.perf_counter()
+        return Reply(render(whole, fields, options).encode(), whole.times, began_at)
+
+    fields = Fields.parse(FormData(given))
+    options = fields.options("transcribe")
+    return send
+
+
 def embedded(run: Run) -> None:
-    @asynccontextmanager
-    async def connect(given: dict[str, str]) -> AsyncIterator[Send]:
-        async def send(upload: Upload) -> Reply:
-            whole, began_at = Transcript(), 0.0
-            async for part in pipeline.stream(upload, options):
-                whole.extend(part)
-                began_at = began_at or time.perf_counter()
-            return Reply(render(whole, fields, options).encode(), whole.times, began_at)
-
-        fields = Fields.parse(FormData(given))
-        options = fields.options("transcribe")
-        yield send
-
     start = time.perf_counter()
     with Embedded(local_settings(_settings(run))) as pipeline:
         report("embedded", "start-up", f"{time.perf_counter() - start:.1f} s", pipeline.settings.precision)
-        asyncio.run(Cases("embedded", run, connect).measure())
+        asyncio.run(Cases("embedded", run, lambda fields: nullcontext(embedded_sender(pipeline, fields))).measure())
 
 
 def served(run: Run) -> None:

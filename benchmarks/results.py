@@ -1,5 +1,7 @@
 """What a contestant is given, and what it reports."""
 
+import multiprocessing
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -17,6 +19,12 @@ class Run:
     fields: dict[str, Any]
     cases: list[str]
     plot: Path | None
+
+
+def isolated(function: Any, *args: Any, **kwargs: Any) -> Any:
+    """A new process gives back all of the GPU's memory when it ends."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(function, *args, **kwargs).result()
 
 
 def pairs(items: list[str] | None) -> dict[str, Any]:
