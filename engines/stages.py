@@ -14,6 +14,7 @@ from torch import Tensor
 
 from engines.device import Stream, dtype_of, mark, open_device
 from engines.family import Family
+from engines.health import Health
 from engines.layouts import Layout, Packed
 from engines.runtimes.encoders import serving_encoder
 from engines.settings import Settings
@@ -50,7 +51,8 @@ class BatchStage(Generic[Item]):
         """`blank` is a full window, and `batch_size` counts those."""
         self._name, self._layout, self._full = name, layout, blank.shape[0]
         self.packs = isinstance(layout, Packed)
-        self._compute = compute
+        self._compute, self._blank = compute, blank
+        self.health = Health(name)
         self._stream = Stream(device)
         self._launcher, self._watcher = ThreadPoolExecutor(1, name), ThreadPoolExecutor(1, name)
         self._under_way: deque[float] = deque()
@@ -76,23 +78,42 @@ class BatchStage(Generic[Item]):
         try:
             return list(await asyncio.wrap_future(self._launcher.submit(self._run, items)))
         except Exception as error:
-            return [error] if len(items) == 1 else [(await self([item]))[0] for item in items]
+            await asyncio.wrap_future(self._launcher.submit(self._probe))
+            if len(items) == 1 or self.health.failure:
+                return [error] * len(items)
+            return [(await self([item]))[0] for item in items]
+
+    def _probe(self) -> None:
+        """If a blank fails too, the fault is not an item's."""
+        try:
+            self._run([self._blank])[0].computed.result()
+        except Exception as error:
+            self.health.failure = error
 
     def _run(self, items: Sequence[Item]) -> list[Output]:
         start, times, previous = time.perf_counter(), StageTimes(), self._latest
         self._under_way.append(sum(map(self.rows_for, items)))
+        self.health.busy_since = start
         try:
             with self._stream.use():
                 tensors, wait = self.place(self._compute(items)), mark(self.device)
         except Exception:
             self._under_way.pop()
+            self.health.busy_since = None
             raise
 
         def watch() -> None:
-            wait()
+            """Keeps the items alive until the device has read them."""
+            try:
+                wait()
+            except Exception as error:
+                self.health.failure = error
+                raise
             since, self._idle_since = max(start, self._idle_since), time.perf_counter()
-            times.record(self._name, self._idle_since - since, len(tensors))
+            times.record(self._name, self._idle_since - since, len(items))
             self._seconds_a_row = (self._idle_since - since) / self._under_way.popleft()
+            if self.health.busy_since == start:
+                self.health.busy_since = None
 
         self._latest = self._watcher.submit(watch)
         previous.result()

@@ -10,6 +10,8 @@ from functools import partial
 from queue import Empty, SimpleQueue
 from typing import Generic, Protocol, TypeVar, runtime_checkable
 
+from engines.health import Health
+
 Request = TypeVar("Request")
 Result = TypeVar("Result")
 
@@ -17,7 +19,8 @@ Result = TypeVar("Result")
 class SteppingDecoder(Protocol[Request, Result]):
     def add(self, request: Request) -> None: ...
 
-    def abort(self, request: Request) -> None: ...
+    def abort(self, request: Request) -> None:
+        """Its tensors may be overwritten once nothing refers to them, so keep those that queued work will read."""
 
     def step(self) -> list[tuple[Request, Result | Exception]]:
         """Advance every running request, and return those that have ended or failed."""
@@ -45,7 +48,7 @@ class StepLoop(Generic[Request, Result]):
         self._remote = decoder if isinstance(decoder, Remote) else None
         self._inbox: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
         self._pending: dict[Request, Future[Result]] = {}
-        self._failure: Exception | None = None
+        self._health = Health("decoder")
         self._thread = threading.Thread(target=self._run, name="decoder", daemon=True)
         self._thread.start()
 
@@ -62,8 +65,7 @@ class StepLoop(Generic[Request, Result]):
             raise
 
     def check_health(self) -> None:
-        if self._failure:
-            raise RuntimeError("The decoder has failed") from self._failure
+        self._health.check()
         if self._remote:
             self._remote.check_health()
 
@@ -79,16 +81,22 @@ class StepLoop(Generic[Request, Result]):
                 with suppress(Empty):
                     while message := self._inbox.get(timeout=self._patience()):
                         message()
+                        del message  # An aborted request's states are handed back when nothing refers to them.
                     return
-                for request, result in self._decoder.step():
-                    if isinstance(result, Exception):
-                        self._pending.pop(request).set_exception(result)
-                    else:
-                        self._pending.pop(request).set_result(result)
+                self._step()
             except Exception as error:
-                self._failure = error
+                self._health.failure = error
                 while self._pending:
                     self._pending.popitem()[1].set_exception(error)
+
+    def _step(self) -> None:
+        self._health.busy_since = time.perf_counter()
+        for request, result in self._decoder.step():
+            if isinstance(result, Exception):
+                self._pending.pop(request).set_exception(result)
+            else:
+                self._pending.pop(request).set_result(result)
+        self._health.busy_since = None
 
     def _patience(self) -> float | None:
         if not self._pending:
