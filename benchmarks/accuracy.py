@@ -35,7 +35,8 @@ def joined(utterances: Sequence[Utterance]) -> Iterator[Utterance]:
 async def recognize(pipeline: Embedded, utterance: Utterance) -> Pair:
     recording, language = utterance.recording, utterance.language or "en"
     data = recording.read_bytes() if isinstance(recording, Path) else recording
-    transcript = await pipeline.transcribe(Upload(np.frombuffer(data, np.uint8)), Options(languages=(language,)))
+    options = Options(languages=(language,) * ("language" in pipeline.abilities.options))
+    transcript = await pipeline.transcribe(Upload(np.frombuffer(data, np.uint8)), options)
     return Pair(utterance.id, utterance.text, transcript.text, language)
 
 

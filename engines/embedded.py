@@ -56,6 +56,7 @@ class Batcher(Generic[Item]):
 class Embedded(Pipeline):
     def __init__(self, settings: Settings) -> None:
         self.settings, family = settings, open_family(settings)
+        self.abilities = family.abilities
         # First, so that the reader's workers start while the model loads.
         super().__init__(family, settings, self.run_stages)
         if settings.device == "cuda":

@@ -29,7 +29,7 @@ class Output:
 
     tensor: Tensor
     times: StageTimes
-    computed: Future[None]
+    computed: asyncio.Future[None]
 
 
 class BatchStage(Generic[Item]):
@@ -63,7 +63,7 @@ class BatchStage(Generic[Item]):
         """Moves the results to where they are kept, on the stage's stream."""
         # cuFFT plans anew for each batch size, so on a GPU every size is warmed up.
         for size in range(batch_size if device.type == "cuda" else 1, 0, -1):
-            self.example = self._launcher.submit(self._run, [blank] * size).result()[0].tensor
+            self.example = self._launcher.submit(self._run, [blank] * size).result()[0][0]
         self._latest.result()
 
     def rows_for(self, item: Item) -> float:
@@ -76,21 +76,23 @@ class BatchStage(Generic[Item]):
 
     async def __call__(self, items: Sequence[Item]) -> list[Output | Exception]:
         try:
-            return list(await asyncio.wrap_future(self._launcher.submit(self._run, items)))
+            tensors, times, done = await asyncio.wrap_future(self._launcher.submit(self._run, items))
         except Exception as error:
             await asyncio.wrap_future(self._launcher.submit(self._probe))
             if len(items) == 1 or self.health.failure:
                 return [error] * len(items)
             return [(await self([item]))[0] for item in items]
+        computed = asyncio.wrap_future(done)
+        return [Output(tensor, times, computed) for tensor in tensors]
 
     def _probe(self) -> None:
         """If a blank fails too, the fault is not an item's."""
         try:
-            self._run([self._blank])[0].computed.result()
+            self._run([self._blank])[2].result()
         except Exception as error:
             self.health.failure = error
 
-    def _run(self, items: Sequence[Item]) -> list[Output]:
+    def _run(self, items: Sequence[Item]) -> tuple[Sequence[Tensor], StageTimes, Future[None]]:
         start, times, previous = time.perf_counter(), StageTimes(), self._latest
         self._under_way.append(sum(map(self.rows_for, items)))
         self.health.busy_since = start
@@ -117,7 +119,7 @@ class BatchStage(Generic[Item]):
 
         self._latest = self._watcher.submit(watch)
         previous.result()
-        return [Output(tensor, times, self._latest) for tensor in tensors]
+        return tensors, times, self._latest
 
 
 def feature_stage(family: Family, settings: Settings) -> BatchStage[np.ndarray]:
@@ -143,6 +145,6 @@ async def unwrap(result: Output | Exception) -> Output:
     if isinstance(result, Exception):
         raise result
     if not result.computed.done():
-        await asyncio.shield(asyncio.wrap_future(result.computed))
+        await asyncio.shield(result.computed)
     result.computed.result()
     return result

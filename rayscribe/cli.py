@@ -57,8 +57,8 @@ def transcribe(
     }
 
     async def run() -> str:
-        async with open_target(Target(url, model, config)) as ask:
-            return await ask(file, fields, "translate" if translate else "transcribe")
+        async with open_target(Target(url, model, config)) as target:
+            return await target.ask(file, fields, "translate" if translate else "transcribe")
 
     print(_run(run()).removesuffix("\n"))
 
@@ -87,8 +87,8 @@ def evaluate(
     async def run() -> float:
         utterances = corpora.load(source, subset, split, limit)
         output_dir.mkdir(parents=True, exist_ok=True)
-        async with open_target(Target(url, model, config)) as ask:
-            recognized = await evaluation.recognize(ask, utterances, language, beam_size, batch_size, warmup)
+        async with open_target(Target(url, model, config)) as target:
+            recognized = await evaluation.recognize(target, utterances, language, beam_size, batch_size, warmup)
         score = scoring.Score(recognized.pairs, metric.value)
         evaluation.write_reports(output_dir, name or corpora.name_of(source), score, recognized)
         print(score.summary, recognized.summary, sep="\n")

@@ -13,7 +13,7 @@ from engines.errors import InputError
 from engines.languages import language_code
 from rayscribe.corpora import Utterance
 from rayscribe.scoring import Pair, Score
-from rayscribe.targets import Ask, ServerError
+from rayscribe.targets import Connection, ServerError
 
 
 @dataclass(frozen=True)
@@ -33,16 +33,22 @@ class Recognized:
 
 
 async def recognize(
-    ask: Ask, utterances: Sequence[Utterance], language: str | None, beam_size: int, batch_size: int, warmup: int
+    target: Connection,
+    utterances: Sequence[Utterance],
+    language: str | None,
+    beam_size: int,
+    batch_size: int,
+    warmup: int,
 ) -> Recognized:
     room = asyncio.Semaphore(batch_size)
+    takes_language = "language" in await target.options()
     given = language_code(language) if language not in (None, "auto") else None
 
     async def recognize_one(utterance: Utterance) -> tuple[Pair, float]:
-        fields = {"language": language or utterance.language, "beam_size": beam_size}
+        fields = {"language": language or (utterance.language if takes_language else ""), "beam_size": beam_size}
         async with room:
             try:
-                reply = json.loads(await ask(utterance.recording, fields, "transcribe"))
+                reply = json.loads(await target.ask(utterance.recording, fields, "transcribe"))
             except (InputError, ServerError) as error:
                 raise InputError(f"{utterance.id}: {error}") from None
         spoken = given or utterance.language or next((heard["code"] for heard in reply["languages"]), "en")

@@ -7,7 +7,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from safetensors.torch import load_file, save_file
-from speech import AUDIO, HAS_TENSORRT, run_command
+from speech import AUDIO, HAS_TENSORRT, SAMPLES, run_command
 
 from benchmarks.parakeet import save_random_model
 from engines.embedded import Embedded, local_settings
@@ -82,6 +82,11 @@ def test_a_model_that_never_moves_on_is_made_to(tmp_path):
     save_file(weights, folder / "model.safetensors")
     with Embedded(local_settings({"model": str(folder)})) as pipeline:
         assert len(Transcript(asyncio.run(decode(pipeline, AUDIO[0][: 7 * 1280])).segments).tokens) == 7 * 10
+
+
+def test_eval_keeps_the_language_of_its_data_from_a_model_that_takes_none(model, tmp_path):
+    result = run_command("eval", SAMPLES, "--model", model, "--limit", 1, "--output-dir", tmp_path)
+    assert (result.exit_code, "WER" in result.output) == (0, True)
 
 
 def test_compare_runs_its_graph(model):
