@@ -3,8 +3,8 @@
 import asyncio
 import threading
 import time
+from asyncio import Future
 from collections.abc import Callable
-from concurrent.futures import Future
 from contextlib import suppress
 from functools import partial
 from queue import Empty, SimpleQueue
@@ -54,12 +54,12 @@ class StepLoop(Generic[Request, Result]):
 
     async def __call__(self, request: Request, more_in: float | None = None) -> Result:
         """`more_in` is the seconds until further requests are due, or 0 if none is."""
-        future: Future[Result] = Future()
+        future: Future[Result] = asyncio.get_running_loop().create_future()
         if more_in is not None:
             self._waiting_until = time.monotonic() + more_in + min(more_in / 2, 0.25)
         self._inbox.put(partial(self._add, request, future))
         try:
-            return await asyncio.wrap_future(future)
+            return await future
         except asyncio.CancelledError:
             self._inbox.put(partial(self._abort, request))
             raise
@@ -86,16 +86,11 @@ class StepLoop(Generic[Request, Result]):
                 self._step()
             except Exception as error:
                 self._health.failure = error
-                while self._pending:
-                    self._pending.popitem()[1].set_exception(error)
+                _settle([(self._pending.pop(request), error) for request in list(self._pending)])
 
     def _step(self) -> None:
         self._health.busy_since = time.perf_counter()
-        for request, result in self._decoder.step():
-            if isinstance(result, Exception):
-                self._pending.pop(request).set_exception(result)
-            else:
-                self._pending.pop(request).set_result(result)
+        _settle([(self._pending.pop(request), result) for request, result in self._decoder.step()])
         self._health.busy_since = None
 
     def _patience(self) -> float | None:
@@ -104,15 +99,26 @@ class StepLoop(Generic[Request, Result]):
         return max(0, self._waiting_until - time.monotonic()) * (len(self._pending) < self._worth_a_step)
 
     def _add(self, request: Request, future: Future[Result]) -> None:
-        if not future.set_running_or_notify_cancel():
-            return
         try:
             self.check_health()
             self._decoder.add(request)
             self._pending[request] = future
         except Exception as error:
-            future.set_exception(error)
+            _settle([(future, error)])
 
     def _abort(self, request: Request) -> None:
         if self._pending.pop(request, None):
             self._decoder.abort(request)
+
+
+def _settle(outcomes: list[tuple[Future[Result], Result | Exception]]) -> None:
+    """From the decoder's thread. Waking an event loop is a system call, so one does for all of a step's results."""
+
+    def deliver(loop: asyncio.AbstractEventLoop) -> None:
+        for future, outcome in outcomes:
+            if future.get_loop() is loop and not future.done():
+                future.set_exception(outcome) if isinstance(outcome, Exception) else future.set_result(outcome)
+
+    for loop in {future.get_loop() for future, _ in outcomes}:
+        with suppress(RuntimeError):  # It has closed.
+            loop.call_soon_threadsafe(deliver, loop)
