@@ -8,7 +8,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from queue import Empty, SimpleQueue
-from typing import Generic, Protocol, TypeVar, runtime_checkable
+from typing import Any, Generic, Protocol, TypeVar, runtime_checkable
 
 from engines.health import Health
 
@@ -111,7 +111,7 @@ class StepLoop(Generic[Request, Result]):
             self._decoder.abort(request)
 
 
-def _settle(outcomes: list[tuple[Future[Result], Result | Exception]]) -> None:
+def _settle(outcomes: list[tuple[Future[Any], object]]) -> None:
     """From the decoder's thread. Waking an event loop is a system call, so one does for all of a step's results."""
 
     def deliver(loop: asyncio.AbstractEventLoop) -> None:
