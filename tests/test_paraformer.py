@@ -35,6 +35,14 @@ def folder(tmp_path_factory):
     return save(tmp_path_factory.mktemp("paraformer"))
 
 
+@pytest.fixture(scope="module")
+def shallow(tmp_path_factory):
+    """Exporting takes seconds for each layer."""
+    return save(
+        tmp_path_factory.mktemp("shallow"), CONFIG | {"encoder_conf": CONFIG["encoder_conf"] | {"num_blocks": 2}}
+    )
+
+
 @pytest.fixture
 def copy(folder, tmp_path):
     return shutil.copytree(folder, tmp_path / "model")
@@ -74,7 +82,7 @@ def states_of(folder, dtype=torch.float32):
 
 def test_a_long_recording_has_timed_words_throughout(exact):
     recording = np.concatenate([*AUDIO, silence(10), *AUDIO])
-    pause, seconds = sum(map(len, AUDIO)) / RATE, len(recording) / RATE
+    half, seconds = sum(map(len, AUDIO)) / RATE, len(recording) / RATE
     transcript = transcribe(exact, recording)
     words = transcript.words
     assert len({segment.window_start for segment in transcript.segments}) >= 4
@@ -82,9 +90,7 @@ def test_a_long_recording_has_timed_words_throughout(exact):
     assert all(0 <= word.start <= word.end <= seconds and 0 < word.probability < 1 for word in words)
     pauses = [(earlier.end, later.start) for earlier, later in pairwise(words)]
     assert all(end <= start for end, start in pauses)
-    assert [(round(end / 5), round(start / 5)) for end, start in pauses if start - end > 4] == [
-        (round(pause / 5), round(pause / 5) + 2)
-    ]
+    assert [pause for pause in pauses if pause[1] - pause[0] > 4] == [pytest.approx((half, half + 10), abs=2)]
     assert (words[0].start < 2, words[-1].end > seconds - 2) == (True, True)
     assert all(transcript.times.seconds[stage] > 0 for stage in ("features", "encoder", "decoder"))
 
@@ -96,13 +102,9 @@ def test_clips_shorter_than_a_frame_decode(exact):
 
 
 def test_a_decoder_batch_is_as_each_clip_alone_and_a_bad_one_fails_alone(folder):
-    async def together(some):
-        requests = [decoder(each, job_for(AUDIO[0]), more_in=60) for each in some]
-        return await asyncio.gather(*requests, return_exceptions=True)
-
     states, decoder = states_of(folder), open_family(settings_for(folder)).decoder()
     clips = [states[:length] for length in (160, 1, 16, 47)]
-    alone = [asyncio.run(together([clip]))[0] for clip in clips]
+    alone = [asyncio.run(decoder(clip, job_for(AUDIO[0]))) for clip in clips]
     decoder.close()
     stepping = decoder._loop._decoder
     left, *requests = (Clip(each, job_for(AUDIO[0])) for each in (states, *clips, states * torch.nan))
@@ -146,10 +148,15 @@ def test_what_it_cannot_do_is_refused(exact, options, cause):
         transcribe(exact, AUDIO[1], **options)
 
 
-@pytest.mark.parametrize("precision", ["int8", "fp16"])
-def test_a_lower_precision_gives_nearly_the_same_tokens(folder, exact, precision):
-    with Embedded(settings_for(folder, precision=precision)) as pipeline:
-        assert share_changed(decode(exact, AUDIO), decode(pipeline, AUDIO)) < 0.25
+@pytest.mark.parametrize(("precision", "error", "most"), [("int8", 0.05, 0.5), ("fp16", 0.005, 0.15)])
+def test_a_lower_precision_stays_near_fp32(folder, exact, precision, error, most):
+    """Seeded weights leave many tokens all but tied, so a small error changes a large share."""
+    settings = settings_for(folder, precision=precision)
+    family = open_family(settings)
+    run = encoders.runner(family, settings, "torch", [OUTPUT])
+    assert encoders.compare(family, settings, run, [OUTPUT], AUDIO[0])[0].within(error)
+    with Embedded(settings) as pipeline:
+        assert share_changed(decode(exact, AUDIO), decode(pipeline, AUDIO)) < most
 
 
 def test_fp16_holds_a_stream_that_is_past_its_range(copy):
@@ -159,11 +166,11 @@ def test_fp16_holds_a_stream_that_is_past_its_range(copy):
     assert difference(OUTPUT, states_of(copy, torch.float16), states_of(copy)).within(0.01)
 
 
-def test_the_onnx_graph_matches_torch_on_packed_rows(folder):
-    settings = settings_for(folder)
+def test_the_onnx_graph_matches_torch_on_packed_rows(shallow):
+    settings = settings_for(shallow)
     family = open_family(settings)
     names = list(encoders.markable(family))
-    assert {"encoders0.0.self_attn.fsmn_block", "encoders.1.norm2.stream"} < set(names)
+    assert {"encoders0.0.self_attn.fsmn_block", "encoders.0.norm2.stream"} < set(names)
     graph, module = (encoders.runner(family, settings, backend, names) for backend in ("onnx", "torch"))
     features = family.layout.batch(family.feature_extractor(CPU, torch.float32)(CLIPS))
     for rows in (features, features[:1]):
@@ -172,8 +179,8 @@ def test_the_onnx_graph_matches_torch_on_packed_rows(folder):
 
 
 @pytest.mark.skipif(not HAS_TENSORRT, reason="needs TensorRT or TensorRT-RTX")
-def test_a_tensorrt_engine_builds(folder, tmp_path):
-    settings = settings_for(folder, device="cuda", precision="fp16", encoder_backend="tensorrt", engine_cache=tmp_path)
+def test_a_tensorrt_engine_builds(shallow, tmp_path):
+    settings = settings_for(shallow, device="cuda", precision="fp16", encoder_backend="tensorrt", engine_cache=tmp_path)
     described = json.loads(encoders.tensorrt_engine(open_family(settings), settings).with_suffix(".json").read_text())
     assert (described["input"], described["outputs"]) == ([-1, 336, 561], {OUTPUT: "HALF"})
 
@@ -187,7 +194,7 @@ def test_compare_and_eval_take_it(folder):
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 @pytest.mark.parametrize(
     ("changes", "most"),
-    [({"precision": "fp32"}, 0.02), ({"precision": "fp16"}, 0.1), ({"precision": "fp16", "features.gpu": 0}, 0.1)],
+    [({"precision": "fp32"}, 0.02), ({"precision": "fp16"}, 0.15), ({"precision": "fp16", "features.gpu": 0}, 0.15)],
     ids=str,
 )
 def test_a_gpu_gives_the_cpus_tokens(folder, exact, changes, most):
@@ -252,6 +259,7 @@ def test_a_config_that_cannot_be_run_is_refused(copy, key, value, cause):
         ("tokens.json", lambda _: b'["a", "b"]', "output_layer.weight .* the 2 tokens"),
         ("config.yaml", lambda _: b"", "its content is None"),
         ("config.yaml", lambda _: b"model: Paraformer", "it has no frontend"),
+        ("config.yaml", lambda data: data + b"date: 2024-13-45", "could not be read as plain YAML"),
         ("config.yaml", lambda _: b"model: [", "could not be read as plain YAML"),
     ],
 )

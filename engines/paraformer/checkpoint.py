@@ -63,15 +63,12 @@ def _read_tensors(path: Path) -> dict[str, Tensor]:
             raise ConfigError(f"model: {path} is not safe to load: it holds more than weights ({code[1]})") from None
         raise ConfigError(f"model: {path} is damaged, or was not downloaded whole") from None
     for wrapper in ("state_dict", "model_state_dict", "model"):
-        saved = saved.get(wrapper, saved) if isinstance(saved, dict) else {}
-    named = (
-        {str(name).removeprefix("module."): value for name, value in saved.items()} if isinstance(saved, dict) else {}
-    )
-    return {
-        name: value
-        for name, value in named.items()
-        if isinstance(value, Tensor) and not name.startswith(_ONLY_FOR_TRAINING)
-    }
+        if isinstance(saved, dict):
+            saved = saved.get(wrapper, saved)
+    if not isinstance(saved, dict):
+        raise ConfigError(f"model: {path} holds no state dict")
+    tensors = {str(name).removeprefix("module."): value for name, value in saved.items() if isinstance(value, Tensor)}
+    return {name: tensor for name, tensor in tensors.items() if not name.startswith(_ONLY_FOR_TRAINING)}
 
 
 def _read_text(path: Path) -> str:

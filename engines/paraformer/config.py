@@ -127,8 +127,6 @@ class Config(BaseModel):
 def read_config(path: Path) -> Config:
     try:
         return Config.model_validate(yaml.safe_load(path.read_bytes()))
-    except (OSError, RecursionError, yaml.YAMLError) as error:
-        raise ConfigError(f"model: {path} could not be read as plain YAML: {' '.join(str(error).split())}") from None
     except ValidationError as error:
         first = error.errors()[0]
         key = ".".join(map(str, first["loc"]))
@@ -139,3 +137,5 @@ def read_config(path: Path) -> Config:
         else:
             cause = f"{key or 'its content'} is {reprlib.repr(first['input'])}. {first['msg']}"
         raise ConfigError(f"model: {path} is not that of an offline Paraformer that can be run: {cause}") from None
+    except (OSError, RecursionError, ValueError, yaml.YAMLError) as error:
+        raise ConfigError(f"model: {path} could not be read as plain YAML: {' '.join(str(error).split())}") from None

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor, nn
 
 from engines.layouts import clip_numbers
+from engines.ops.norm import AddNorm
 from engines.paraformer.config import Config, EncoderStack
 from engines.paraformer.layers import EPSILON, Memory, attend, attention_bias
-from engines.whisper.layers import AddNorm
 
 STREAM_GAIN = 1 / 32
 """The residual stream of a trained model can pass fp16's range. Only norms read it, so it is kept smaller."""

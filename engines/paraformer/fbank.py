@@ -52,7 +52,7 @@ def _one_by_one(options: Any, device: torch.device, clips: Sequence[np.ndarray])
     frames = []
     for clip in clips:
         computer = kaldi_native_fbank.OnlineFbank(options)
-        computer.accept_waveform(RATE, clip.tolist())
+        computer.accept_waveform(RATE, clip.data)
         computer.input_finished()
         frames.append(np.array([computer.get_frame(index) for index in range(computer.num_frames_ready)]))
     return upload(np.concatenate(frames), device, torch.float32), [len(each) for each in frames]

@@ -1,6 +1,5 @@
 """What encoder and decoder layers share."""
 
-import torch
 from torch import Tensor, nn
 from torch.nn.functional import conv2d, scaled_dot_product_attention
 
@@ -32,7 +31,7 @@ def reach(taps: int, looks_back: int) -> int:
 
 def attention_bias(visible: Tensor, like: Tensor) -> Tensor:
     """From a mask of (rows, queries, keys). Attention would otherwise convert the mask in every layer."""
-    return torch.where(visible[:, None], 0.0, _HIDDEN).to(like.dtype)
+    return (~visible[:, None]).to(like.dtype) * _HIDDEN
 
 
 def attend(query: Tensor, key: Tensor, value: Tensor, heads: int, bias: Tensor) -> Tensor:
