@@ -1,6 +1,7 @@
 """The three stages in one process, with no Ray: for the command line, tests and benchmarks."""
 
 import asyncio
+import gc
 import os
 from collections.abc import Mapping
 from itertools import accumulate, takewhile
@@ -64,6 +65,10 @@ class Embedded(Pipeline):
         self._features = Batcher(feature_stage(family, settings))
         self._encoder = Batcher(encoder_stage(family, settings))
         self._decoder = family.decoder()
+        self._thresholds = gc.get_threshold()
+        if settings.device == "cuda":  # As Serve does. Or collecting garbage takes a third of the time.
+            gc.freeze()
+            gc.set_threshold(20_000)
 
     async def run_stages(self, samples: np.ndarray, job: Job) -> Decoded:
         features = await self._features(samples)
@@ -79,3 +84,5 @@ class Embedded(Pipeline):
     def __exit__(self, *_: object) -> None:
         self._decoder.close()
         self._reader.close()
+        gc.unfreeze()
+        gc.set_threshold(*self._thresholds)

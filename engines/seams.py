@@ -23,13 +23,14 @@ def place(segments: Sequence[Segment], window: Window) -> list[Segment]:
     """Move times from the window's clock to the recording's, and off any silence at their edges."""
 
     def retime(start: float, end: float) -> tuple[float, float]:
-        start, end = (max(0, min(window.start + time, window.end)) for time in (start, end))
+        start, end = max(0, min(origin + start, latest)), max(0, min(origin + end, latest))
         speech = window.speech_between(start, end)
-        if not len(speech):
+        if not speech:
             return start, end
-        return max(start, float(speech[0]) - _MARGIN), min(end, float(speech[-1]) + FRAME_SECONDS + _MARGIN)
+        return max(start, speech[0] - _MARGIN), min(end, speech[-1] + FRAME_SECONDS + _MARGIN)
 
-    return [replace(segment.retimed(retime), window_start=max(0, window.start)) for segment in segments]
+    origin, latest = window.start, window.end
+    return [replace(segment.retimed(retime), window_start=max(0, origin)) for segment in segments]
 
 
 def first_words(segments: Sequence[Segment], count: int) -> list[Segment]:

@@ -23,8 +23,7 @@ def text_of(tokens: Iterable[Token]) -> str:
     return b"".join(token.utf8 for token in tokens).decode(errors="ignore")
 
 
-@dataclass(frozen=True)
-class Word:
+class Word(NamedTuple):
     """A word with its leading space and its punctuation."""
 
     start: float
@@ -66,7 +65,7 @@ class Segment:
 
     def retimed(self, retime: Retime) -> Self:
         start, end = retime(self.start, self.end)
-        words = tuple(Word(*retime(word.start, word.end), word.tokens) for word in self.words)
+        words = tuple([Word(*retime(word.start, word.end), word.tokens) for word in self.words])
         return replace(self, start=start, end=end, words=words)
 
 

@@ -40,7 +40,7 @@ def _piece(utf8: bytes) -> _Piece | None:
 
 def timed_words(tokens: Sequence[Token], starts: Sequence[float], ends: Sequence[float]) -> tuple[Word, ...]:
     """Punctuation stays with its word but not in its time, since a pause is aligned to it."""
-    words: list[tuple[int, int, int]] = []  # The first token, then the first and past the last spoken one.
+    words: list[tuple[int, int, int]] = []  # The first token, then the first and the last spoken one.
     first, unit, pending = 0, 0, b""
     in_word = unspaced = False
     for index, token in enumerate(tokens):
@@ -50,19 +50,16 @@ def timed_words(tokens: Sequence[Token], starts: Sequence[float], ends: Sequence
             first, in_word = unit, False
         if piece.has_letters:
             if not in_word:
-                words.append((first, unit, index + 1))
+                words.append((first, unit, index))
             elif piece.opens_with_letter and (piece.opens_unspaced or unspaced):
-                words.append((unit, unit, index + 1))
+                words.append((unit, unit, index))
             else:
-                words[-1] = words[-1][0], words[-1][1], index + 1
+                words[-1] = words[-1][0], words[-1][1], index
             in_word, unspaced = True, piece.ends_unspaced
         unit, pending = index + 1, b""
-    words = words or [(0, 0, len(tokens))]
-    stops = [first for first, _, _ in words[1:]] + [len(tokens)]
-    return tuple(
-        Word(starts[spoken], ends[silent - 1], tuple(tokens[first:stop]))
-        for (first, spoken, silent), stop in zip(words, stops, strict=True)
-    )
+    firsts, spoken, last = zip(*words or [(0, 0, len(tokens) - 1)], strict=True)
+    groups = map(tuple(tokens).__getitem__, map(slice, firsts, (*firsts[1:], None)))
+    return tuple(map(Word, map(starts.__getitem__, spoken), map(ends.__getitem__, last), groups))
 
 
 def phrases(words: Sequence[Word], language: str) -> list[Segment]:

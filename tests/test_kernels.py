@@ -169,3 +169,11 @@ def test_convolve_clips(random):
     (clips, _), inputs = packed_clips(), (random(3, 150, 320), random(9, 320), random(320))
     expected = reference.convolve_clips(*(each.float() for each in inputs), clips)
     assert_close(kernels.convolve_clips(*inputs, clips), expected)
+
+
+@pytest.mark.parametrize("with_stem", [False, True])
+def test_halve(random, with_stem):
+    x = random(2, 16, 80) if with_stem else random(2, 8, 40, 136)
+    inputs = [x, (random(2, 8) > -0.5).to(x.dtype), random(9, 136), random(136), *[random(10, 136)] * with_stem]
+    with torch.backends.cudnn.flags(allow_tf32=False):
+        assert_close(kernels.halve(*inputs), reference.halve(*(each.float() for each in inputs)))

@@ -1,5 +1,6 @@
 """A stretch of a recording that is transcribed in one piece."""
 
+from bisect import bisect_left, bisect_right
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -77,13 +78,14 @@ class Window:
         return np.minimum(boosts, loudest / np.maximum(peaks, 1e-9)) * gain
 
     @cached_property
-    def _speech_times(self) -> np.ndarray:
-        return self.start + np.flatnonzero(self.speech) * FRAME_SECONDS
+    def _speech_times(self) -> list[float]:
+        """A list, because NumPy gives up the GIL to search, and every word is looked up."""
+        return (self.start + np.flatnonzero(self.speech) * FRAME_SECONDS).tolist()
 
-    def speech_between(self, start: float, end: float) -> np.ndarray:
+    def speech_between(self, start: float, end: float) -> list[float]:
         """The start times of the speech frames between two times in the recording."""
         times = self._speech_times
-        return times[times.searchsorted(start - FRAME_SECONDS, "right") : times.searchsorted(end)]
+        return times[bisect_right(times, start - FRAME_SECONDS) : bisect_left(times, end)]
 
     def seconds_of_speech(self, start: float, end: float) -> float:
         return len(self.speech_between(start, end)) * FRAME_SECONDS

@@ -100,3 +100,18 @@ def convolve_clips(x: Tensor, taps: Tensor, bias: Tensor, clips: Tensor) -> Tens
     """A convolution of each channel over time, with padding as zeros, then SiLU. taps: (taps, width)."""
     image = (x * (clips > 0)[..., None]).mT[:, :, None]
     return silu(conv2d(image, taps.T[:, None, None], bias, padding=(0, len(taps) // 2), groups=len(bias)))[:, :, 0].mT
+
+
+def halve(x: Tensor, present: Tensor, taps: Tensor, bias: Tensor, stem: Tensor | None = None) -> Tensor:
+    """A ReLU, then a convolution of each channel with a stride of 2 both ways, with padding as zeros.
+
+    x: (rows, frames, bands, channels). present: (rows, frames), 1 or 0. taps: (9, channels).
+    With a `stem`, of nine taps and a bias, x is (rows, 2 * frames, 2 * bands) and first goes through that convolution.
+    """
+
+    def convolve(image: Tensor, taps: Tensor, bias: Tensor) -> Tensor:
+        weight = taps.T.reshape(-1, 1, 3, 3).contiguous(memory_format=torch.channels_last)
+        return conv2d(image, weight, bias, stride=2, padding=1, groups=image.shape[1])
+
+    image = x.permute(0, 3, 1, 2) if stem is None else convolve(x[:, None], stem[:9], stem[9])
+    return convolve(image.relu().mul_(present[:, None, :, None]), taps, bias).permute(0, 2, 3, 1)

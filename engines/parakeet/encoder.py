@@ -17,18 +17,16 @@ MOST_STATES = 375
 class Subsampling(nn.Module):
     def __init__(self, bands: int, channels: int, width: int) -> None:
         super().__init__()
-        self.first = nn.Conv2d(1, channels, 3, 2, 1)
-        self.depthwise = nn.ModuleList(nn.Conv2d(channels, channels, 3, 2, 1, groups=channels) for _ in range(2))
+        self.stem = nn.Parameter(torch.empty(10, channels))
+        self.depthwise = nn.Parameter(torch.empty(2, 10, channels))
         self.pointwise = nn.ModuleList(nn.Linear(channels, channels) for _ in range(2))
         self.linear = nn.Linear(bands // STRIDE * channels, width)
 
-    def forward(self, bands: Tensor, present: Tensor) -> Tensor:
-        """Between the convolutions, tensors are (rows, frames, bands, channels)."""
-        x = self.first(bands[:, None]).permute(0, 2, 3, 1)
-        for depthwise, pointwise in zip(self.depthwise, self.pointwise, strict=True):
+    def forward(self, x: Tensor, present: Tensor) -> Tensor:
+        """A convolution's weights are nine taps and a bias."""
+        for stem, depthwise, pointwise in zip((self.stem, None), self.depthwise, self.pointwise, strict=True):
             present = present[:, ::2]
-            x = x.clamp(torch.zeros_like(present[..., None, None]), present[..., None, None] * torch.finfo(x.dtype).max)
-            x = pointwise(depthwise(x.permute(0, 3, 1, 2)).permute(0, 2, 3, 1))
+            x = pointwise(ops_for(x).halve(x, present, depthwise[:9], depthwise[9], stem))
         return self.linear(x.relu().flatten(2))
 
 
@@ -110,10 +108,17 @@ class Encoder(nn.Module):
 def arranged(stored: Weights) -> Weights:
     """The checkpoint's weights, with all that is the same for any audio worked out and folded in."""
     weights = {name.removeprefix("encoder."): tensor for name, tensor in stored.items()}
-    for index, name in {0: "first", 2: "depthwise.0", 3: "pointwise.0", 5: "depthwise.1", 6: "pointwise.1"}.items():
-        weight, bias = (weights.pop(f"subsampling.layers.{index}.{part}") for part in ("weight", "bias"))
-        weight = weight.flatten(1) if "pointwise" in name else weight.to(memory_format=torch.channels_last)
-        weights |= {f"subsampling.{name}.weight": weight, f"subsampling.{name}.bias": bias}
+    (stem, *depthwise), pointwise = (
+        [[weights.pop(f"subsampling.layers.{index}.{part}") for part in ("weight", "bias")] for index in indices]
+        for indices in ((0, 2, 5), (3, 6))
+    )
+    weights["subsampling.stem"] = _taps_and_bias(*stem)
+    weights["subsampling.depthwise"] = torch.stack([_taps_and_bias(*each) for each in depthwise])
+    for index, (weight, bias) in enumerate(pointwise):
+        weights |= {
+            f"subsampling.pointwise.{index}.weight": weight.flatten(1),
+            f"subsampling.pointwise.{index}.bias": bias,
+        }
     by_channel = weights["subsampling.linear.weight"].unflatten(1, (len(bias), -1))
     weights["subsampling.linear.weight"] = by_channel.mT.flatten(1)
 
@@ -121,6 +126,10 @@ def arranged(stored: Weights) -> Weights:
         own = {name.removeprefix(layer): weights.pop(name) for name in list(weights) if name.startswith(layer)}
         weights |= {layer + name: tensor for name, tensor in _arranged_layer(own).items()}
     return weights
+
+
+def _taps_and_bias(weight: Tensor, bias: Tensor) -> Tensor:
+    return torch.cat([weight.flatten(1).T, bias[None]])
 
 
 def _arranged_layer(weights: Weights) -> Weights:

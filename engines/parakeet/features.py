@@ -1,7 +1,7 @@
 """Parakeet's log-mel spectrogram, normalised over each clip."""
 
 from collections.abc import Sequence
-from functools import partial
+from functools import cache, partial
 
 import numpy as np
 import torch
@@ -18,7 +18,11 @@ _FRAME = 400
 _FFT_SIZE = 512
 _PRE_EMPHASIS = 0.97
 _FLOOR = 2**-24
-_ZEROS = np.zeros(5 * HOP, np.float32)
+
+
+@cache
+def _zeros(length: int) -> Tensor:
+    return torch.zeros(length)
 
 
 class NormalisedLogMel:
@@ -51,8 +55,8 @@ class NormalisedLogMel:
         room = counts + 3
         firsts, gaps = room.cumsum() - room, (room * HOP - lengths).tolist()
         staged = torch.empty(_FRAME // 2 + 1 + room.sum() * HOP, pin_memory=self._device.type == "cuda")
-        parts = [part for clip, gap in zip(clips, gaps, strict=True) for part in (clip, _ZEROS[:gap])]
-        np.concatenate([_ZEROS[: _FRAME // 2 + 1], *parts], out=staged.numpy())
+        parts = [part for clip, gap in zip(clips, gaps, strict=True) for part in (torch.from_numpy(clip), _zeros(gap))]
+        torch.cat([_zeros(_FRAME // 2 + 1), *parts], out=staged)  # NumPy would wait for the GIL after each clip.
 
         samples = staged.to(self._device, non_blocking=True)
         emphasised = torch.sub(samples[1:], samples[:-1], alpha=_PRE_EMPHASIS)

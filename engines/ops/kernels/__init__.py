@@ -6,6 +6,7 @@ from engines.ops.kernels.fp8 import fp8_linear, to_fp8
 from engines.ops.kernels.norm import add_norm
 from engines.ops.kernels.past import attend_to_past
 from engines.ops.kernels.products import linear, project_heads
+from engines.ops.kernels.subsampling import halve
 
 __all__ = [
     "add_norm",
@@ -14,6 +15,7 @@ __all__ = [
     "attend_to_past",
     "convolve_clips",
     "fp8_linear",
+    "halve",
     "linear",
     "project_heads",
     "to_fp8",

@@ -4,6 +4,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+_TILE = {"BLOCK": 64, "num_warps": 4, "num_stages": 1}
+
 
 @triton.jit
 def _attend(
@@ -68,8 +70,8 @@ def attend_by_distance(
     qkv: Tensor, content_bias: Tensor, distance_bias: Tensor, distance_keys: Tensor, clips: Tensor
 ) -> Tensor:
     rows, frames, _, heads, dim = qkv.shape
-    mixed, block = qkv.new_empty(rows, frames, heads * dim), 64 if qkv.element_size() == 2 else 16
-    _attend[(triton.cdiv(frames, block), heads, rows)](
+    mixed, tile = qkv.new_empty(rows, frames, heads * dim), _TILE if qkv.element_size() == 2 else {"BLOCK": 16}
+    _attend[(triton.cdiv(frames, tile["BLOCK"]), heads, rows)](
         qkv.contiguous(),
         content_bias,
         distance_bias,
@@ -82,8 +84,7 @@ def attend_by_distance(
         heads,
         dim,
         triton.next_power_of_2(frames + 1),
-        block,
-        num_stages=1,
+        **tile,
     )
     return mixed
 
