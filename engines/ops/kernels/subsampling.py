@@ -45,9 +45,9 @@ def _halve(
         weights = tl.load(stem + tap * CHANNELS + channel, (tap < 10) & real, other=0)
     total = tl.zeros([ROWS, COLUMNS], tl.float32) + tl.load(bias + channel, real)
     for index in tl.static_range(9):
-        at, across = 2 * frame + index // 3 - 1, 2 * band + index % 3 - 1
+        at, across = tl.full([ROWS, 1], 2 * frame + index // 3 - 1, tl.int32), 2 * band + index % 3 - 1
         inside = (across >= 0) & (across < BANDS) & (at >= 0) & (at < FRAMES)
-        inside = tl.load(tl.broadcast_to(present + row * FRAMES + at, (ROWS, 1)), inside, other=0) > 0
+        inside = tl.load(present + row * FRAMES + at, inside, other=0) > 0
         if STEM:
             values = tl.where(
                 inside, _stem(x + row * 4 * FRAMES * BANDS, weights, at, across, 2 * FRAMES, 2 * BANDS), 0
