@@ -18,6 +18,9 @@ from engines.transcript import Transcript
 Reading = Callable[[], float]
 """Called once a second from another thread, so it only reads: `len` of a list, say."""
 
+NO_MODEL = "none"
+"""For a request that ends before its model is known."""
+
 _SECONDS = [0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1, 2, 5, 10, 20, 60, 300, 1800]
 _SIZES = [1, 2, 4, 8, 16, 32, 64, 128, 256, 512]
 

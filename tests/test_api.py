@@ -1,6 +1,7 @@
 """What the API makes of windows that fail or that hold split characters. The stages are scripted."""
 
 import json
+import logging
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -10,6 +11,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from ray.serve.schema import ServeDeploySchema
 from speech import encode, reading
 from starlette.testclient import TestClient
+from starlette.websockets import WebSocket, WebSocketDisconnect
 
 from deployments.api.routes import create_api
 from deployments.config import read_config
@@ -110,6 +112,74 @@ def test_a_refusal_says_whether_to_come_back(refusal, status, code, header):
     error = response.json()["error"]
     assert (response.status_code, error["code"], error["message"]) == (status, code, "Why.")
     assert header in response.headers.items()
+
+
+@pytest.mark.parametrize(
+    ("how", "line"),
+    [
+        ({}, "200 in"),
+        ({"stream": "true"}, "200 in"),
+        ({"fails_at": 2}, "500 in"),
+        ({"fails_at": 2, "stream": "true"}, "500 in"),
+        ({"refusal": OverloadedError("Why.")}, "429 in"),
+    ],
+    ids=str,
+)
+def test_the_log_says_how_a_request_ended_and_not_what_it_held(caplog, monkeypatch, how, line):
+    monkeypatch.setattr(logging.getLogger("ray.serve"), "handlers", [caplog.handler])
+    with caplog.at_level(logging.INFO, "ray.serve"):
+        post(prompt="confidential", **how)
+    assert {message[:6] for message in caplog.messages if " ms: " in message} == {line}
+    assert TEXT[:4] not in caplog.text
+    assert "confidential" not in caplog.text
+
+
+@pytest.mark.parametrize(
+    "strategy",
+    ["[" * 100_000, '{"\\ud800": 1}', '{"type": "\\ud800"}', '"\\ud800"', "9" * 5000, "NaN"],
+    ids=lambda s: s[:20],
+)
+def test_odd_json_is_refused_by_name(strategy):
+    response = post(chunking_strategy=strategy)
+    assert (response.status_code, response.json()["error"]["param"]) == (400, "chunking_strategy")
+
+
+@pytest.fixture(scope="module")
+def guarded():
+    """With a route that knows nothing of the key."""
+
+    async def socket(websocket: WebSocket):
+        await websocket.accept()
+        await websocket.send_json(websocket.scope["subprotocols"])
+
+    service = Service(None, None)
+    api = create_api(service, service.settings, "key\n")
+    api.add_api_websocket_route("/socket", socket)
+    return TestClient(api)
+
+
+@pytest.mark.parametrize("header", ["", "Bearer", "Bearer ke", "Bearer key2", "Basic key", "key", b"Bearer \xff"])
+def test_a_wrong_key_is_refused(guarded, header):
+    response = guarded.get("/v1/models", headers={"Authorization": header})
+    assert (response.status_code, response.json()["error"]["code"]) == (401, "invalid_api_key")
+
+
+def test_only_the_listed_paths_are_open(guarded):
+    assert guarded.get("/v1/models", headers={"Authorization": "bearer key"}).status_code == 200
+    for method, path in (("POST", "/health"), ("GET", "/health/x"), ("GET", "/v1/models/health"), ("GET", "/docs/")):
+        assert guarded.request(method, path).status_code == 401
+    assert TestClient(guarded.app, root_path="/speech").get("/speech/health").status_code == 200
+    assert guarded.get("/openapi.json").json()["paths"]["/v1/models"]["get"]["security"]
+
+
+def test_a_websocket_takes_the_key_as_a_header_or_a_subprotocol(guarded):
+    for how in ({"headers": {"Authorization": "Bearer key"}}, {"subprotocols": ["openai-insecure-api-key.key"]}):
+        with guarded.websocket_connect("/socket", **how) as socket:
+            assert socket.receive_json() == []
+    for protocols in ([], ["realtime", "openai-insecure-api-key.other"], ["openai-insecure-api-key."]):
+        with pytest.raises(WebSocketDisconnect) as refusal, guarded.websocket_connect("/socket", protocols):
+            pass
+        assert refusal.value.code == 1008
 
 
 def test_no_shipped_config_cuts_a_long_request_off():

@@ -2,7 +2,7 @@
 
 from typing import Literal, Self
 
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, ConfigDict, Field
 
 from engines.abilities import Abilities, Option
 from engines.languages import NAMES
@@ -11,6 +11,8 @@ from engines.transcript import Transcript
 
 
 class Body(BaseModel):
+    model_config = ConfigDict(hide_input_in_errors=True)  # Or a fault here would put a transcript in the log.
+
     def dump(self) -> str:
         return self.model_dump_json(exclude_none=True)
 

@@ -64,7 +64,7 @@ class Fields(BaseModel):
                 raise InputError(f"{name} was given more than once.", name)
         if fields.get("chunking_strategy") == "server_vad":
             fields["chunking_strategy"] = {"type": "server_vad"}
-        with suppress(KeyError, TypeError, ValueError):
+        with suppress(KeyError, RecursionError, TypeError, ValueError):
             fields["chunking_strategy"] = json.loads(fields["chunking_strategy"])
         return cls.checked(fields)
 

@@ -28,6 +28,8 @@ from engines.transcript import Transcript
 
 logger = logging.getLogger("ray.serve")
 
+CLIENT_LEFT = 499
+
 _MEDIA_TYPES = {"text": "text/plain", "srt": "text/plain", "vtt": "text/vtt"}
 _STATUS = {TooLargeError: 413, UnknownModelError: 404, OverloadedError: 429, UnavailableError: 503, GaveUpError: 500}
 _CODES = {401: "invalid_api_key", 413: "too_large", 429: "rate_limit_exceeded", 503: "service_unavailable"}
@@ -99,18 +101,25 @@ def failure(error: Exception) -> Response:
     return Response(content, status, headers, "application/json")
 
 
+def status_of(error: Exception) -> int:
+    if isinstance(error, HTTPException):
+        return error.status_code
+    if isinstance(error, ClientDisconnect):
+        return CLIENT_LEFT
+    return _STATUS.get(type(error), 400 if isinstance(error, InputError) else 500)
+
+
 def _describe(error: Exception) -> tuple[int, str]:
-    if isinstance(error, InputError):
-        status, message, param = _STATUS.get(type(error), 400), str(error), error.param
-    elif isinstance(error, ServiceError):
-        status, message, param = _STATUS[type(error)], str(error), None
+    status, param = status_of(error), error.param if isinstance(error, InputError) else None
+    if isinstance(error, InputError | ServiceError):
+        message = str(error)
     elif isinstance(error, ClientDisconnect):
-        status, message, param = 499, "The client left.", None
+        message = "The client left."
     elif isinstance(error, HTTPException):
-        status, message, param = error.status_code, error.detail, None
+        message = error.detail
     else:
         logger.error("A request failed", exc_info=error)
-        status, message, param = (500, "The server failed to transcribe the recording. Its log has the cause.", None)
+        message = "The server failed to transcribe the recording. Its log has the cause, under the X-Request-ID."
     problem = bodies.Problem(
         message=message,
         type="server_error" if status >= 500 else "rate_limit_error" if status == 429 else "invalid_request_error",

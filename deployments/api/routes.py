@@ -1,19 +1,20 @@
 """The routes, and their OpenAPI description."""
 
-import secrets
 from collections.abc import AsyncGenerator, AsyncIterator, Mapping
 from contextlib import AbstractContextManager, aclosing, asynccontextmanager
 from importlib.metadata import version
-from typing import Annotated, Any, Protocol
+from typing import Any, Protocol
 
 from fastapi import APIRouter, Depends, FastAPI, Request, Response
 from fastapi.responses import StreamingResponse
-from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
+from fastapi.security import HTTPBearer
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
-from deployments.api import bodies, responses
+from deployments.api import bodies, reference, responses
 from deployments.api.forms import AudioForm
+from deployments.api.guard import Guard
+from deployments.api.outcome import Outcome
 from deployments.api.uploads import Grow, declared_size, received
 from engines.abilities import Abilities
 from engines.audio.container import Upload
@@ -42,12 +43,6 @@ class Service(Protocol):
 
 
 def create_api(service: Service, settings: Settings, api_key: str | None) -> FastAPI:
-    async def authorize(
-        bearer: Annotated[HTTPAuthorizationCredentials | None, Depends(HTTPBearer(auto_error=False))],
-    ) -> None:
-        if not (bearer and api_key and secrets.compare_digest(bearer.credentials.encode(), api_key.encode())):
-            raise HTTPException(401, "Send the server's API key as a bearer token.", {"WWW-Authenticate": "Bearer"})
-
     async def refuse(_: Request, error: Exception) -> Response:
         return responses.failure(error)
 
@@ -58,9 +53,14 @@ def create_api(service: Service, settings: Settings, api_key: str | None) -> Fas
         exception_handlers=dict.fromkeys(
             (InputError, ServiceError, ClientDisconnect, HTTPException, Exception), refuse
         ),
+        docs_url=None,
         redoc_url=None,
     )
-    v1 = APIRouter(prefix="/v1", dependencies=[Depends(authorize)] if api_key else [])
+    api.add_api_route("/docs", reference.page, include_in_schema=False)
+    if api_key:
+        api.add_middleware(Guard, key=api_key)
+    # The dependency checks nothing. It puts the key in the description, which gives /docs its Authorize button.
+    v1 = APIRouter(prefix="/v1", dependencies=[Depends(HTTPBearer(auto_error=False))] if api_key else [])
     most_mb = settings.limits.upload_mb
 
     def find_model(name: str) -> Abilities:
@@ -71,14 +71,18 @@ def create_api(service: Service, settings: Settings, api_key: str | None) -> Fas
 
     @asynccontextmanager
     async def answer(request: Request, task: Task) -> AsyncIterator[Response]:
-        with service.admit(declared_size(request, most_mb)) as grow:
+        outcome = Outcome(request.headers.get("x-request-id", ""))
+        with outcome, service.admit(declared_size(request, most_mb)) as grow:
             async with received(request, most_mb, grow) as (form, upload):
                 abilities, options = find_model(form.model), form.options(task)
+                outcome.begin(abilities.model)
                 abilities.check(options)  # Here, so that a model that is scaled to zero stays so.
                 if not form.stream:
-                    yield responses.whole(await service.transcribe(form.model, upload, options), form, options)
+                    outcome.finish(transcript := await service.transcribe(form.model, upload, options))
+                    yield responses.whole(transcript, form, options)
                     return
-                async with aclosing(service.stream(form.model, upload, options)) as parts:
+                async with aclosing(service.stream(form.model, upload, options)) as stream:
+                    parts = outcome.follow(stream)
                     first = await anext(parts)  # Bad input still gets its status code.
                     events = responses.events(first, parts, bool(form.include))
                     yield StreamingResponse(events, 200, responses.server_timing(first.times), "text/event-stream")
@@ -129,6 +133,7 @@ def _audio_documentation() -> dict[str, Any]:
         408: "The upload stalled.",
         413: "Over a limit.",
         429: "The queue is full. See Retry-After.",
+        500: "A fault in the server. Its log has the cause, under X-Request-ID.",
         503: "A deployment has no replica. See Retry-After.",
     }
     return {
@@ -138,7 +143,10 @@ def _audio_documentation() -> dict[str, Any]:
                 "model": bodies.Transcription | bodies.VerboseTranscription | bodies.TextDelta | bodies.TextDone,
                 "description": "The transcript in `response_format`. With `stream`, TextDelta events, then TextDone.",
                 "content": {"text/plain": text, "text/vtt": text, "text/event-stream": text},
-                "headers": {"Server-Timing": text | {"description": "Milliseconds queued and in each stage."}},
+                "headers": {
+                    "Server-Timing": text | {"description": "Milliseconds queued and in each stage."},
+                    "X-Request-ID": text | {"description": "The request's id in the server's logs."},
+                },
             },
             **{status: {"model": bodies.Error, "description": meaning} for status, meaning in errors.items()},
         },

@@ -1,6 +1,7 @@
 """Receives a request's form, within the limit on its size."""
 
 import asyncio
+import logging
 import mmap
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
@@ -17,6 +18,8 @@ from engines.errors import InputError, TooLargeError
 
 _MAPPED_BYTES = 1 << 20
 _STALL_SECONDS = 60
+
+logging.getLogger("python_multipart.multipart").disabled = True  # It quotes the bytes of a body that it cannot parse.
 
 Grow = Callable[[int], None]
 """Is told how many bytes of a request have come so far, and raises if there is no room for them."""
