@@ -1,12 +1,14 @@
 PYTHON ?= python3
 TORCH ?= torch==2.13.0
 CONFIG ?= serve_config.yaml
+METRICS_PORT ?= 0
 BIN := .venv/bin
+export HF_HUB_DISABLE_TELEMETRY := 1
 
 .PHONY: serve test test-gpu lint bench
 
 serve: .venv/.runtime
-	$(BIN)/python -m deployments.launch $(CONFIG)
+	$(BIN)/python -m deployments.launch $(CONFIG) --metrics-port $(METRICS_PORT)
 
 test: .venv/.dev
 	$(BIN)/pytest $(ARGS)

@@ -7,13 +7,14 @@ import socket
 import subprocess
 import sys
 import time
+from argparse import ArgumentParser
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from http.client import HTTPConnection
 from pathlib import Path
-from tempfile import TemporaryDirectory
+from tempfile import NamedTemporaryFile, TemporaryDirectory
 from typing import Any
 
 import torch
@@ -21,15 +22,19 @@ import yaml
 from pydantic import ValidationError
 from ray.serve.schema import ServeDeploySchema
 
+from deployments import privacy
 from deployments.config import BUILDER, read_config, read_lineup
 from deployments.hops import PROXY_ENVIRONMENT
 from engines.errors import ConfigError
 from engines.families import open_family
 
+_LOOPBACK = "127.0.0.1"
+
 
 @dataclass(frozen=True)
 class Server:
     url: str
+    metrics_url: str
     process: subprocess.Popen[bytes]
 
 
@@ -51,14 +56,16 @@ def private_environment() -> Iterator[dict[str, str]]:
         for entry in Path.home().glob("*"):
             if entry.name != marker.name:
                 Path(home, entry.name).symlink_to(entry)
-        yield {**os.environ, "HOME": home, "RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+        yield {**os.environ, "HOME": home, **privacy.ENVIRONMENT, **privacy.ONE_MACHINE}
 
 
 @contextmanager
-def serving(config: Path, log: Any = None, env: Mapping[str, str] | None = None) -> Iterator[Server]:
+def serving(
+    config: Path, log: Any = None, env: Mapping[str, str] | None = None, metrics_port: int = 0
+) -> Iterator[Server]:
     """Check the config, download the model, start the service, and wait until it is ready."""
     try:
-        http = ServeDeploySchema.model_validate(read_config(config)).http_options
+        http = ServeDeploySchema.model_validate(content := read_config(config)).http_options
     except ValidationError as invalid:
         problems = (f"{'.'.join(map(str, error['loc']))}: {error['msg']}" for error in invalid.errors())
         raise ConfigError(f"{config}: {'; '.join(problems)}") from None
@@ -70,18 +77,27 @@ def serving(config: Path, log: Any = None, env: Mapping[str, str] | None = None)
         )
     for settings in lineup.models.values():
         open_family(settings)
-    host = "127.0.0.1" if http.host in (None, "0.0.0.0") else str(http.host)
-    with suppress(ConnectionError), socket.create_connection((host, http.port)):
-        raise ConfigError(f"{config}: http_options.port {http.port} is in use")
+    if "host" not in http.model_fields_set:  # Serve would listen on every interface.
+        http.host = _LOOPBACK
+        content["http_options"] = {**content.get("http_options", {}), "host": _LOOPBACK}
+    host = _LOOPBACK if http.host == "0.0.0.0" else http.host
+    for name, address in (("http_options.port", (host, http.port)), ("the metrics port", (_LOOPBACK, metrics_port))):
+        with suppress(OSError), socket.create_connection(address):
+            raise ConfigError(f"{config}: {name} {address[1]} is in use")
+    metrics_port = metrics_port or _free_port()
 
-    command = [sys.executable, "-m", "deployments.tethered", "run", "--address=local", str(config)]
-    with private_environment() as environment:
+    with private_environment() as environment, NamedTemporaryFile("w", suffix=".yaml") as checked:
+        environment.update(env or {})
+        if http.host not in (_LOOPBACK, "::1", "localhost") and not environment.get("RAYSCRIBE_API_KEY"):
+            print(f"warning: RAYSCRIBE_API_KEY is not set, so the API on {http.host} is open to all", file=sys.stderr)
+        yaml.safe_dump(content, checked, sort_keys=False)
+        command = [sys.executable, "-m", "deployments.tethered", checked.name, str(metrics_port)]
         process = subprocess.Popen(
-            command, env={**environment, **(env or {})}, stdin=subprocess.PIPE, stdout=log, stderr=log, process_group=0
+            command, env=environment, stdin=subprocess.PIPE, stdout=log, stderr=log, process_group=0
         )
         try:
             _wait_until_ready(process, host, http.port)
-            yield Server(f"http://{host}:{http.port}", process)
+            yield Server(f"http://{host}:{http.port}", f"http://{_LOOPBACK}:{metrics_port}/metrics", process)
         finally:
             with suppress(subprocess.TimeoutExpired):
                 process.communicate(timeout=60)
@@ -92,10 +108,8 @@ def serving(config: Path, log: Any = None, env: Mapping[str, str] | None = None)
 @contextmanager
 def serving_settings(args: Mapping[str, Any], log: Any, env: Mapping[str, str] | None = None) -> Iterator[Server]:
     """The service with these settings, on a free port."""
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
     config = {
-        "http_options": {"host": "127.0.0.1", "port": port},
+        "http_options": {"port": _free_port()},
         "logging_config": {"enable_access_log": False},
         "controller_options": {"runtime_env": {"env_vars": PROXY_ENVIRONMENT}},
         "applications": [{"name": "rayscribe", "import_path": BUILDER, "args": dict(args)}],
@@ -104,6 +118,11 @@ def serving_settings(args: Mapping[str, Any], log: Any, env: Mapping[str, str] |
         (path := Path(folder, "serve_config.yaml")).write_text(yaml.safe_dump(config))
         with serving(path, log, env) as server:
             yield server
+
+
+def _free_port() -> int:
+    with socket.create_server((_LOOPBACK, 0)) as probe:
+        return int(probe.getsockname()[1])
 
 
 def _wait_until_ready(process: subprocess.Popen[bytes], host: str, port: int) -> None:
@@ -117,12 +136,13 @@ def _wait_until_ready(process: subprocess.Popen[bytes], host: str, port: int) ->
     raise ConfigError("The service did not start. Its log has the cause.")
 
 
-def main(config: Path) -> None:
+def main(config: Path, metrics_port: int) -> None:
     for ending in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         signal.signal(ending, signal.default_int_handler)
     try:
-        with serving(config) as server:
-            print(f"\nRayscribe is ready at {server.url} (API reference: {server.url}/docs)\n", flush=True)
+        with serving(config, metrics_port=metrics_port) as server:
+            print(f"\nRayscribe is ready at {server.url} (API reference: {server.url}/docs)")
+            print(f"Metrics: {server.metrics_url}\n", flush=True)
             sys.exit(server.process.wait())
     except ConfigError as error:
         sys.exit(f"error: {error}")
@@ -131,4 +151,7 @@ def main(config: Path) -> None:
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]))
+    parser = ArgumentParser(description=__doc__)
+    parser.add_argument("config", type=Path)
+    parser.add_argument("--metrics-port", type=int, default=0, help="on loopback. By default, any that is free")
+    main(**vars(parser.parse_args()))

@@ -1,4 +1,4 @@
-"""The `serve` command, made to shut down if its application fails to start or its standard input closes."""
+"""`serve run` on a new, private cluster, which ends if the application fails to start or standard input closes."""
 
 import os
 import signal
@@ -10,6 +10,8 @@ from collections.abc import Callable
 import ray
 from ray import serve
 from ray.serve.scripts import cli
+
+from deployments import privacy
 
 
 def _parent_leaves() -> bool:
@@ -37,4 +39,12 @@ if __name__ == "__main__":
     signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background jobs ignore it.
     for event in (_parent_leaves, _start_fails):
         threading.Thread(target=_interrupt_if, args=(event,), daemon=True).start()
-    cli()
+    config, metrics_port = sys.argv[1:]
+    ray.init(
+        "local",
+        namespace="serve",
+        runtime_env=privacy.RUNTIME_ENV,
+        _metrics_export_port=int(metrics_port),
+        _system_config=privacy.SYSTEM_CONFIG,
+    )
+    cli(["run", config])
