@@ -29,6 +29,7 @@ applications:
       encoder_backend: torch  # or tensorrt
       decoder_backend: torch  # or tensorrt_llm
       tensor_parallel: 1      # GPUs that each decoder replica is split over
+      gpus_per_node: auto     # the fewest on a GPU node of the cluster, or 1
       engine_cache: ~/.cache/rayscribe
 
       ingress:
@@ -38,6 +39,7 @@ applications:
         target_ongoing_requests: auto  # 64 / 256
         upscale_delay_s: 10
         downscale_delay_s: 300
+        resources: {}
 
       features:
         gpu: auto             # 0 / 0.02, or 0 on a GPU of up to 32 GB
@@ -45,7 +47,7 @@ applications:
         batch_wait_ms: 0
         min_replicas: auto    # 1 / one for each 4 cores, at most 4
         max_replicas: auto    # the same
-        target_ongoing_requests: auto  # 32 / 128
+        target_ongoing_requests: auto  # two batches
         upscale_delay_s: 10
         downscale_delay_s: 300
 
@@ -55,7 +57,7 @@ applications:
         batch_wait_ms: 0
         min_replicas: 1
         max_replicas: 1
-        target_ongoing_requests: auto  # 16 / 256
+        target_ongoing_requests: auto  # three batches
         upscale_delay_s: 10
         downscale_delay_s: 300
 
@@ -64,7 +66,7 @@ applications:
         batch_size: auto      # 16 / 384, or 64 on a GPU of up to 32 GB, or as many as fit in the GPU fraction
         min_replicas: 1
         max_replicas: 1
-        target_ongoing_requests: auto  # 16 / 256
+        target_ongoing_requests: auto  # one batch
         upscale_delay_s: 10
         downscale_delay_s: 300
 
@@ -72,5 +74,8 @@ applications:
         upload_mb: 2048
         audio_hours: 8
         windows_per_request: auto  # 16 / 128
+        requests: auto        # 128 / 1024, for each Ingress replica. Further ones get a 429.
+        queued_mb: 3072
+        wait_seconds: 900
 
       models: {}              # Further models. See configs/several_models.yaml.

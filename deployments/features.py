@@ -5,35 +5,43 @@ from contextlib import aclosing
 
 from ray.serve.handle import DeploymentHandle
 
+from deployments.hops import Hop
 from deployments.relay import Relay
+from deployments.stage import Stage
 from engines.audio.container import Upload
-from engines.errors import InputError
 from engines.families import open_family
 from engines.options import Options
 from engines.pipeline import Pipeline
 from engines.settings import Settings
 from engines.stages import feature_stage
-from engines.transcript import Transcript
+from engines.transcript import Progress, Transcript
 
 
-class Features:
-    """Bad input is returned, not raised, because Ray would log it as a fault, traceback and all."""
-
+class Features(Stage):
     def __init__(self, settings: Settings, encoder: DeploymentHandle) -> None:
+        super().__init__("features", settings)
         family = open_family(settings)
-        relay = Relay(feature_stage(family, settings), settings.features, settings.windows_in_flight, encoder)
-        self._pipeline = Pipeline(family, settings, relay)
+        self._stage = feature_stage(family, settings)
+        relay = Relay("features", settings, self._stage, self._backlog, Hop(encoder, "encoder", settings))
+        self._pipeline = Pipeline(family, settings, relay, self._backlog)
 
-    async def transcribe(self, upload: Upload, options: Options) -> Transcript | InputError:
+    async def transcribe(self, upload: Upload, options: Options) -> Transcript | Exception:
         try:
             return await self._pipeline.transcribe(upload, options)
-        except InputError as error:
-            return error
+        except Exception as error:
+            return await self._reply_to(error)
 
-    async def stream(self, upload: Upload, options: Options) -> AsyncIterator[Transcript | InputError]:
+    async def stream(
+        self, upload: Upload, options: Options, done: Progress
+    ) -> AsyncIterator[Transcript | Exception | None]:
+        """Ends with None, so that a stream that was cut short cannot pass for a whole one."""
         try:
-            async with aclosing(self._pipeline.stream(upload, options)) as parts:
+            async with aclosing(self._pipeline.stream(upload, options, done)) as parts:
                 async for part in parts:
                     yield part
-        except InputError as error:
-            yield error
+            yield None
+        except Exception as error:
+            yield await self._reply_to(error)
+
+    def _check(self) -> None:
+        self._stage.health.check()

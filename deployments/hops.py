@@ -1,8 +1,13 @@
 """How one deployment calls the next. At hundreds of windows a second, Serve's defaults cost more than a core a hop."""
 
+import asyncio
+from collections.abc import AsyncGenerator
 from typing import Any
 
 from ray.serve.handle import DeploymentHandle
+
+from deployments.retries import Attempts, Retries
+from engines.settings import Settings
 
 _DIRECT_BYTES = 1 << 20
 
@@ -26,12 +31,55 @@ PROXY_ENVIRONMENT = _TRANSPORT | {"RAY_SERVE_PROXY_USE_GRPC": "1", "RAY_max_dire
 
 
 class Hop:
-    """Small arguments go by value over gRPC, which costs half as much. Large ones go through the object store."""
+    """Calls a stage, and calls again if the replica is lost. An exception that comes as a reply is raised.
 
-    def __init__(self, handle: DeploymentHandle, **options: Any) -> None:
+    Small arguments go by value over gRPC, which costs half as much. Large ones go through the object store.
+    """
+
+    def __init__(self, handle: DeploymentHandle, stage: str, settings: Settings, **options: Any) -> None:
         self._by_reference = handle.options(**options)
         # Replies keep the slower cloudpickle, which Ray's errors need.
         self._by_value = handle.options(_by_reference=False, request_serialization="pickle", **options)
+        self._retries = Retries(stage, settings)
 
-    def remote(self, nbytes: int, *arguments: Any) -> Any:
+    async def call(self, nbytes: int, *arguments: Any) -> Any:
+        with Attempts(self._retries) as attempts:
+            while True:
+                response = self._remote(nbytes, arguments)
+                try:
+                    await attempts.routed(response)
+                    return _unwrapped(await response)
+                except (Exception, asyncio.CancelledError) as error:
+                    response.cancel()
+                    await attempts.prepare_next(error)
+
+    async def stream(self, nbytes: int, *arguments: Any) -> AsyncGenerator[Any, None]:
+        """The items up to a None. The caller keeps an argument up to date that tells a new attempt where to go on."""
+        with Attempts(self._retries) as attempts:
+            while True:
+                response = self._remote(nbytes, arguments)
+                try:
+                    await attempts.routed(response)
+                    while (item := _unwrapped(await anext(response))) is not None:
+                        attempts.forgive()
+                        yield item
+                    await anext(response, None)
+                    return
+                except (Exception, asyncio.CancelledError) as error:
+                    response.cancel()
+                    await attempts.prepare_next(error)
+                except GeneratorExit:
+                    response.cancel()
+                    raise
+
+    def _remote(self, nbytes: int, arguments: tuple[Any, ...]) -> Any:
         return (self._by_value if nbytes < _DIRECT_BYTES else self._by_reference).remote(*arguments)
+
+
+def _unwrapped(reply: Any) -> Any:
+    if isinstance(reply, Exception):
+        try:
+            raise reply
+        finally:
+            del reply  # Or the traceback and this frame would keep each other, and the upload, alive.
+    return reply

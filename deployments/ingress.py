@@ -3,8 +3,9 @@
 import asyncio
 import os
 from collections.abc import AsyncGenerator, Mapping
-from contextlib import AbstractContextManager, nullcontext
-from typing import Any, TypeVar
+from contextlib import AbstractContextManager, aclosing
+from functools import partial
+from typing import Any, Self
 
 from ray import serve
 from ray.serve.handle import DeploymentHandle
@@ -12,18 +13,39 @@ from starlette.applications import Starlette
 from starlette.routing import Mount
 from starlette.types import Receive, Scope, Send
 
+from deployments import metrics
+from deployments.admission import Admission
 from deployments.api.routes import create_api
 from deployments.api.uploads import Grow
 from deployments.hops import Hop
 from deployments.names import STAGES, deployment_name
 from engines.abilities import Abilities
 from engines.audio.container import Upload
-from engines.errors import InputError
 from engines.lineup import Lineup
 from engines.options import Options
-from engines.transcript import Transcript
+from engines.settings import Settings
+from engines.transcript import Progress, Transcript
 
-Reply = TypeVar("Reply")
+_WAKE_EVERY = 5
+
+
+class _Model:
+    def __init__(self, settings: Settings, stages: Mapping[str, DeploymentHandle]) -> None:
+        self.whole = Hop(stages["Features"], "features", settings, method_name="transcribe")
+        self.in_parts = Hop(stages["Features"], "features", settings, method_name="stream", stream=True)
+        self._sleepers = [
+            Hop(handle, stage.lower(), settings, method_name="wake")
+            for stage, handle in stages.items()
+            if stage != "Features"
+        ]
+        self._waking: asyncio.Future[Any] | None = None
+
+    def woken(self) -> Self:
+        """Stages that are scaled to zero then load side by side, not each when the one before it is ready."""
+        if self._sleepers and (not self._waking or self._waking.done()):
+            calls = (sleeper.call(0) for sleeper in self._sleepers)
+            self._waking = asyncio.gather(asyncio.sleep(_WAKE_EVERY), *calls, return_exceptions=True)
+        return self
 
 
 async def _forward(scope: Scope, receive: Receive, send: Send) -> None:
@@ -35,27 +57,35 @@ async def _forward(scope: Scope, receive: Receive, send: Send) -> None:
 @serve.ingress(lambda: Starlette(routes=[Mount("", _forward)]))
 class Ingress:
     def __init__(
-        self, lineup: Lineup, abilities: Mapping[str, Abilities], features: Mapping[str, DeploymentHandle]
+        self,
+        lineup: Lineup,
+        abilities: Mapping[str, Abilities],
+        stages: Mapping[str, Mapping[str, DeploymentHandle]],
     ) -> None:
+        """`stages` has each model's Features, and its other stages if they may be scaled to zero."""
         self._lineup, self._names = lineup, lineup.names
-        self._transcribe = {model: Hop(handle, method_name="transcribe") for model, handle in features.items()}
-        self._stream = {model: Hop(handle, method_name="stream", stream=True) for model, handle in features.items()}
+        limits = {model: settings.limits.requests for model, settings in lineup.models.items()}
+        self._admission = Admission(limits, lineup.default.limits.queued_mb)
+        self._models = {model: _Model(settings, stages[model]) for model, settings in lineup.models.items()}
+        for model, settings in lineup.models.items():
+            metrics.watch_queue(settings.model, "ingress", partial(self._admission.by_model.__getitem__, model))
         self.models = {name: abilities[model] for name, model in self._names.items()}
         self.api = create_api(self, lineup.default, os.environ.get("RAYSCRIBE_API_KEY"))
 
     def admit(self, nbytes: int) -> AbstractContextManager[Grow]:
-        return nullcontext(lambda _: None)
+        return self._admission.place(nbytes)
 
     async def transcribe(self, model: str, upload: Upload, options: Options) -> Transcript:
-        return _checked(await self._transcribe[self._names[model]].remote(upload.data.nbytes, upload, options))
+        with self._admission.turn(model := self._names[model]):
+            return await self._models[model].woken().whole.call(upload.data.nbytes, upload, options)
 
     async def stream(self, model: str, upload: Upload, options: Options) -> AsyncGenerator[Transcript, None]:
-        parts = self._stream[self._names[model]].remote(upload.data.nbytes, upload, options)
-        try:
-            async for part in parts:
-                yield _checked(part)
-        finally:
-            parts.cancel()
+        with self._admission.turn(model := self._names[model]):
+            hop, done = self._models[model].woken().in_parts, Progress()
+            async with aclosing(hop.stream(upload.data.nbytes, upload, options, done)) as parts:
+                async for part in parts:
+                    done.add(part)
+                    yield part
 
     async def starting(self) -> list[str]:
         """The deployments that should have a replica and have none that is warmed up."""
@@ -68,9 +98,3 @@ class Ingress:
             if getattr(settings, stage.lower()).min_replicas
         ]
         return [name for name in needed if name not in deployments or "RUNNING" not in deployments[name].replica_states]
-
-
-def _checked(reply: Reply | InputError) -> Reply:
-    if isinstance(reply, InputError):
-        raise reply
-    return reply

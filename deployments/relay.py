@@ -1,26 +1,31 @@
 """What Features and Encoder have in common: compute in batches, then call the next deployment."""
 
 import asyncio
+from collections.abc import Awaitable
 from math import ceil
 from typing import Generic
 
 from ray import serve
-from ray.serve.handle import DeploymentHandle
 
+from deployments import metrics
 from deployments.hops import Hop
-from engines.handoff import Outbox
+from engines.handoff import Outbox, Parcel
 from engines.options import Job
-from engines.settings import Batching
+from engines.queues import Backlog
+from engines.settings import Batching, Settings
 from engines.stages import BatchStage, Item, Output, unwrap
 from engines.transcript import Decoded
 
 
 class Relay(Generic[Item]):
-    def __init__(self, stage: BatchStage[Item], batching: Batching, slots: int, following: DeploymentHandle) -> None:
-        self._stage = stage
-        self._outbox = Outbox(stage.example, slots, batching.gpu)
-        stage.place = self._outbox.place
-        self._following = Hop(following)
+    def __init__(
+        self, name: str, settings: Settings, stage: BatchStage[Item], backlog: Backlog, following: Hop
+    ) -> None:
+        batching: Batching = getattr(settings, name)
+        self._stage, self._backlog, self._following, self._signature = stage, backlog, following, settings.signature
+        self._outbox = outbox = Outbox(stage.example, settings.windows_of(batching), batching.gpu)
+        stage.place = outbox.place
+        metrics.watch_cache(settings.model, name, "handoff", lambda: outbox.used, outbox.slots)
         self._idle = asyncio.Event()
         self._idle.set()
         # Serve sends the item that overfills a weighed batch to the back of the queue, so windows are only counted.
@@ -42,11 +47,13 @@ class Relay(Generic[Item]):
             self._idle.set()
 
     async def __call__(self, item: Item, job: Job) -> Decoded:
-        # Before Ray 2.61, serve.batch closes a batch while the last one runs, which makes batches of one.
-        await self._idle.wait()
-        output = await unwrap(await self._compute(item))
-        decoded: Decoded = await self._outbox.send(
-            output.tensor, lambda parcel: self._following.remote(parcel.nbytes, parcel, job, self._stage.busy_for)
-        )
+        def call(parcel: Parcel) -> Awaitable[Decoded | None]:
+            return self._following.call(parcel.nbytes, self._signature, parcel, job, self._stage.busy_for)
+
+        with self._backlog.holding(self._stage.rows_for(item)):
+            # Before Ray 2.61, serve.batch closes a batch while the last one runs, which makes batches of one.
+            await self._idle.wait()
+            output = await unwrap(await self._compute(item))
+        decoded = await self._outbox.send(output.tensor, call)
         decoded.times.add(output.times)
         return decoded

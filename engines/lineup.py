@@ -3,14 +3,16 @@
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
+from math import ceil
 from typing import Any, Self
 
 from engines.errors import ConfigError
 from engines.machine import Gpu
-from engines.settings import Settings, merged
+from engines.settings import Scaling, Settings, merged
 
 DEFAULT_MODEL = "whisper-1"
-_INHERITED = ("device", "engine_cache", "ingress", "limits")
+_INHERITED = ("device", "engine_cache", "ingress", "limits", "logical_gpus")
+_SERVICE_WIDE = ("ingress", "gpus_per_node", "upload_mb", "queued_mb")
 
 
 @dataclass(frozen=True)
@@ -32,9 +34,36 @@ class Lineup:
         return names
 
     @property
+    def _on_gpus(self) -> dict[tuple[str, str], tuple[float, Scaling]]:
+        """By stage and model: what a replica reserves, and the deployment's settings."""
+        return {
+            (stage, model): (gpus, scaling)
+            for stage in ("ingress", "features", "encoder", "decoder")
+            for model, settings in self.models.items()
+            if (gpus := settings.gpus_of(scaling := getattr(settings, stage)))
+            and (stage != "ingress" or model == DEFAULT_MODEL)
+        }
+
+    @property
+    def seats(self) -> dict[tuple[str, str], int]:
+        """By stage and model, the replicas that each GPU has room for beside one of every other deployment.
+
+        Empty if all replicas fit on one GPU, or not even one of each does.
+        """
+        deployments, seats = self._on_gpus, {}
+        spare = 1 + 1e-6 - sum(gpus for gpus, _ in deployments.values())
+        if spare < 0:
+            return {}
+        for key, (gpus, scaling) in deployments.items():
+            seats[key] = min(scaling.max_replicas, 1 + int(spare / gpus))
+            spare -= (seats[key] - 1) * gpus
+        return seats if any(seats[key] < scaling.max_replicas for key, (_, scaling) in deployments.items()) else {}
+
+    @property
     def least_gpus(self) -> float:
-        ingress = self.default.gpus_of(self.default.ingress) * self.default.ingress.min_replicas
-        return round(ingress + sum(settings.least_gpus for settings in self.models.values()), 4)
+        if seats := self.seats:
+            return max(ceil(scaling.min_replicas / seats[key]) for key, (_, scaling) in self._on_gpus.items())
+        return round(sum(gpus * scaling.min_replicas for gpus, scaling in self._on_gpus.values()), 4)
 
     @classmethod
     def resolve(cls, given: Mapping[str, Any], *, gpu: Gpu | None, cpus: int) -> Self:
@@ -66,7 +95,8 @@ def _split(given: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
     for name, own in default.pop("models").items():
         if not isinstance(own, Mapping) or own.get("model") in (None, "auto"):
             raise ConfigError(f"models.{name}.model is required: a hub name or a folder")
-        if "ingress" in own or (isinstance(own.get("limits"), Mapping) and "upload_mb" in own["limits"]):
-            raise ConfigError(f"models.{name}: ingress and limits.upload_mb belong at the top level")
+        for key in (*own, *(own["limits"] if isinstance(own.get("limits"), Mapping) else ())):
+            if key in _SERVICE_WIDE:
+                raise ConfigError(f"models.{name}: {key} is the whole service's, and belongs at the top level")
         asked[name] = merged(inherited, own)
     return asked

@@ -5,6 +5,7 @@ import time
 import zlib
 from collections.abc import AsyncGenerator, Awaitable, Callable
 from contextlib import aclosing
+from contextvars import ContextVar
 from dataclasses import replace
 
 import numpy as np
@@ -14,11 +15,13 @@ from engines.audio.container import Upload
 from engines.audio.reader import Reader, reading_cores
 from engines.audio.reading import Rules
 from engines.audio.window import FRAME_SECONDS, Window
+from engines.errors import UnavailableError
 from engines.family import Family
 from engines.options import Job, Options
+from engines.queues import Backlog, Turns
 from engines.settings import Settings
 from engines.timing import StageTimes
-from engines.transcript import Decoded, Segment, Transcript
+from engines.transcript import Decoded, Progress, Segment, Transcript
 
 Stages = Callable[[np.ndarray, Job], Awaitable[Decoded]]
 """Takes one window's samples through features, encoder and decoder, wherever those run."""
@@ -27,16 +30,22 @@ _MISSED_SPEECH = 1.2
 """Seconds of speech without a word that call for another pass."""
 _MOST_EXTRA_PASSES = 4
 
+_request: ContextVar[object] = ContextVar("request", default=None)
+"""Tells whose window a task is working on."""
+
 
 class Pipeline:
-    def __init__(self, family: Family, settings: Settings, stages: Stages) -> None:
+    def __init__(self, family: Family, settings: Settings, stages: Stages, backlog: Backlog | None = None) -> None:
+        """`backlog` counts the recordings that are being read."""
         self._family = family
         self._limits = settings.limits
         self._stages = stages
         self._extra_passes = 0 if settings.benchmark_tokens else _MOST_EXTRA_PASSES
         self._reader = Reader(reading_cores(settings))
         self._requests = 0
-        self._room = asyncio.Semaphore(settings.windows_in_flight)
+        self._backlog = backlog or Backlog()
+        self._places = settings.windows_of(settings.features)
+        self._room = Turns(self._places)
 
     async def transcribe(self, upload: Upload, options: Options) -> Transcript:
         whole = Transcript()
@@ -45,31 +54,36 @@ class Pipeline:
                 whole.extend(part)
         return whole
 
-    async def stream(self, upload: Upload, options: Options) -> AsyncGenerator[Transcript, None]:
-        """A part for each window as soon as it and those before it are done, then one with the duration."""
+    async def stream(
+        self, upload: Upload, options: Options, done: Progress | None = None
+    ) -> AsyncGenerator[Transcript, None]:
+        """A part for each window after those `done`, as soon as it is its turn, then one with the duration."""
         self._family.abilities.check(options)
         rules = Rules(self._family.window_samples, options.chunking, self._limits.audio_hours * 3600)
-        # The limit on windows under way bounds memory, and leaves room for other requests.
-        turns = asyncio.Semaphore(self._limits.windows_per_request)
+        done, part_sent = done or Progress(), asyncio.Event()
         started: asyncio.Queue[tuple[Window, asyncio.Task[Transcript]] | None] = asyncio.Queue()
         tasks: set[asyncio.Task[Transcript]] = set()
         last = Transcript()
 
         async def start_windows() -> None:
-            first = None
-            async with aclosing(self._reader(upload, rules, last.times, self._requests)) as steps:
-                async for step in steps:
-                    last.duration = step.duration or 0.0
-                    for window in step.windows:
-                        await turns.acquire()
-                        task = asyncio.create_task(self._transcribe_window(window, options, first))
-                        first = first or task
-                        tasks.add(task)
-                        started.put_nowait((window, task))
+            _request.set(object())
+            first: asyncio.Future[Transcript] | None = None
+            if done.first:
+                first = asyncio.Future()
+                first.set_result(done.first)
+            async with aclosing(self._windows(upload, rules, done, last)) as windows:
+                async for window in windows:
+                    while len(tasks) >= self._share():
+                        part_sent.clear()
+                        await part_sent.wait()
+                    task = asyncio.create_task(self._transcribe_window(window, options, first))
+                    first = first or task
+                    tasks.add(task)
+                    started.put_nowait((window, task))
 
         starter = asyncio.create_task(start_windows())
         starter.add_done_callback(lambda _: started.put_nowait(None))
-        earlier: list[Segment] = []
+        earlier = done.latest
         self._requests += 1
         try:
             while item := await started.get():
@@ -78,7 +92,7 @@ class Pipeline:
                 if starter.done():
                     starter.result()  # A file that turned out bad fails now, not after its windows.
                 tasks.remove(task)
-                turns.release()
+                part_sent.set()
                 new = seams.after(part.segments, earlier) if window.overlaps_previous else part.segments
                 part.segments = seams.in_order(new, earlier)
                 earlier = part.segments or earlier
@@ -90,8 +104,30 @@ class Pipeline:
             for unfinished in (starter, *tasks):
                 unfinished.cancel()
 
+    def _share(self) -> int:
+        """The windows that a request may have under way. It shrinks in a crowd, which bounds the memory of all."""
+        return min(self._limits.windows_per_request, max(2, 2 * self._places // self._requests))
+
+    async def _windows(
+        self, upload: Upload, rules: Rules, done: Progress, last: Transcript
+    ) -> AsyncGenerator[Window, None]:
+        """Those after `done`. The recording's duration and the time spent reading it go into `last`."""
+        count = 0
+        async with aclosing(self._reader(upload, rules, last.times, self._requests)) as steps:
+            while True:
+                with self._backlog.holding():
+                    step = await anext(steps)
+                for window in step.windows:
+                    if (count := count + 1) > done.windows:
+                        yield window
+                    elif count == done.windows and window.owned_until != done.until:
+                        raise UnavailableError("The model was changed for one that cuts recordings differently.")
+                if step.duration is not None:
+                    last.duration = step.duration
+                    return
+
     async def _transcribe_window(
-        self, window: Window, options: Options, first: asyncio.Task[Transcript] | None
+        self, window: Window, options: Options, first: asyncio.Future[Transcript] | None
     ) -> Transcript:
         """A model can skip speech or stop before it ends. What it leaves out gets a pass of its own."""
         language = None
@@ -128,8 +164,11 @@ class Pipeline:
         start, samples = time.perf_counter(), window.levelled()
         speech_end = float(np.flatnonzero(window.speech).max(initial=0) * FRAME_SECONDS)
         job = Job(options, window.seconds, speech_end, doubtful, zlib.crc32(samples[::64].tobytes()), language)
-        async with self._room:
+        await self._room.acquire(_request.get())
+        try:
             decoded = await self._stages(samples, job)
+        finally:
+            self._room.release()
         decoded.times.count_rest_as_queued(time.perf_counter() - start)
         times.add(decoded.times)
         return seams.place(decoded.segments, window)

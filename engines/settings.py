@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from contextlib import suppress
+from math import ceil
 from pathlib import Path
 from typing import Any, Literal, Self
 
@@ -16,6 +17,9 @@ _ACCURATE_IN = {
     "fp8": ("openai/whisper-large-v3-turbo",),
 }
 """The models that have passed `benchmarks.accuracy` in an 8-bit precision, and so get it by default."""
+
+_TARGET_BATCHES = {"features": 2, "encoder": 3, "decoder": 1}
+"""The backlog, in batches, past which a stage needs another replica."""
 
 
 class Section(BaseModel):
@@ -37,6 +41,11 @@ class Scaling(Section):
         return self
 
 
+class Pinned(Scaling):
+    resources: dict[str, float] = {}
+    """Ray's custom resources, which keep a replica to the nodes that have them."""
+
+
 class Batching(Scaling):
     batch_size: int = Field(ge=1)
     batch_wait_ms: float = Field(0, ge=0)
@@ -50,6 +59,9 @@ class Limits(Section):
     upload_mb: float = Field(2048, gt=0)
     audio_hours: float = Field(8, gt=0)
     windows_per_request: int = Field(ge=1)
+    requests: int = Field(ge=1)
+    queued_mb: float = Field(3072, gt=0)
+    wait_seconds: float = Field(900, gt=0)
 
 
 class Settings(Section):
@@ -59,14 +71,17 @@ class Settings(Section):
     encoder_backend: Literal["torch", "tensorrt"] = "torch"
     decoder_backend: Literal["torch", "tensorrt_llm"] = "torch"
     tensor_parallel: int = Field(1, ge=1)
+    gpus_per_node: int | None = Field(None, ge=1)
     engine_cache: Path = Path("~/.cache/rayscribe")
-    ingress: Scaling
+    ingress: Pinned
     features: Batching
     encoder: Batching
     decoder: InFlightBatching
     limits: Limits
     benchmark_tokens: tuple[int, int] | None = None
     """For random weights only: force each window's length into this range, and never retry."""
+    logical_gpus: bool = False
+    """For testing placement only: reserve the `gpu` fractions although the device is the CPU."""
 
     @model_validator(mode="after")
     def _stages_have_their_device(self) -> Self:
@@ -87,24 +102,36 @@ class Settings(Section):
 
     def gpus_of(self, stage: Scaling) -> float:
         """What one replica reserves. Each rank of a split decoder has a GPU to itself."""
-        if self.device == "cpu":
+        if self.device == "cpu" and not self.logical_gpus:
             return 0
         return self.tensor_parallel if stage is self.decoder and self.tensor_parallel > 1 else stage.gpu
 
     @property
     def windows_in_flight(self) -> int:
-        """Windows that one replica may have downstream: a full decoder, and batches to refill it."""
+        """Windows that keep one decoder replica busy: a full decoder, and batches to refill it."""
         return self.decoder.batch_size + 4 * self.encoder.batch_size
 
+    def windows_of(self, stage: Scaling) -> int:
+        """The windows that one replica may have under way: enough for its share of the later stages, up to four."""
+        later = max(self.decoder.max_replicas, self.encoder.max_replicas if stage is self.features else 1)
+        fed = 1 if stage is self.decoder else min(4, ceil(later / max(1, stage.min_replicas)))
+        return fed * self.windows_in_flight
+
     @property
-    def least_gpus(self) -> float:
-        return sum(self.gpus_of(stage) * stage.min_replicas for stage in (self.features, self.encoder, self.decoder))
+    def signature(self) -> str:
+        """Stages can work together only if this is the same."""
+        return f"{self.model} in {self.precision}"
 
     @classmethod
     def resolve(cls, given: Mapping[str, Any], *, gpu: Gpu | None, cpus: int, share: float = 1) -> Self:
         """Validate `given`, which may use dotted keys, over the defaults for a model with this share of the GPU."""
         on_gpu = given.get("device") == "cuda" or (gpu and given.get("device") != "cpu")
         defaults = _gpu_defaults(gpu or Gpu(), cpus, share, given) if on_gpu else _cpu_defaults(given)
+        for stage, batches in _TARGET_BATCHES.items():
+            defaults[stage]["target_ongoing_requests"] = 1
+            with suppress(TypeError, ValueError):  # Validation names a bad value.
+                size = int(merged(defaults, given)[stage]["batch_size"])
+                defaults[stage]["target_ongoing_requests"] = max(1, batches * size)
         try:
             return cls.model_validate(merged(defaults, given))
         except ValidationError as error:
@@ -117,10 +144,10 @@ def _cpu_defaults(given: Mapping[str, Any]) -> dict[str, Any]:
         "device": "cpu",
         "precision": "fp32",
         "ingress": {"target_ongoing_requests": 64},
-        "features": {"target_ongoing_requests": 32, "batch_size": 8},
-        "encoder": {"target_ongoing_requests": 16, "batch_size": 4},
-        "decoder": {"target_ongoing_requests": 16, "batch_size": 16},
-        "limits": {"windows_per_request": 16},
+        "features": {"batch_size": 8},
+        "encoder": {"batch_size": 4},
+        "decoder": {"batch_size": 16},
+        "limits": {"windows_per_request": 16, "requests": 128},
     }
     if merged(defaults, given)["model"] in _ACCURATE_IN["int8"]:
         defaults["precision"] = "int8"
@@ -139,14 +166,13 @@ def _gpu_defaults(gpu: Gpu, cpus: int, share: float, given: Mapping[str, Any]) -
         "ingress": {"target_ongoing_requests": 256, "min_replicas": ingresses, "max_replicas": ingresses},
         "features": {
             "gpu": 0.02 if large else 0,
-            "target_ongoing_requests": 128,
             "batch_size": 16,
             "min_replicas": max(1, int(readers * share)),
             "max_replicas": readers,
         },
-        "encoder": {"gpu": 0.3, "target_ongoing_requests": 256, "batch_size": 16 if large else 8},
-        "decoder": {"gpu": 0.6, "target_ongoing_requests": 256, "batch_size": 384 if large else 64},
-        "limits": {"windows_per_request": 128},
+        "encoder": {"gpu": 0.3, "batch_size": 16 if large else 8},
+        "decoder": {"gpu": 0.6, "batch_size": 384 if large else 64},
+        "limits": {"windows_per_request": 128, "requests": 1024},
     }
     for stage in ("features", "encoder", "decoder"):
         defaults[stage]["gpu"] = int(round(defaults[stage]["gpu"] * share * 1e4, 2)) / 1e4  # Ray's unit.

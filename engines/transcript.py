@@ -114,3 +114,18 @@ class Transcript:
         for segment in self.segments:
             seconds.update({segment.language: segment.end - segment.start})
         return [language for language, _ in seconds.most_common() if language]
+
+
+@dataclass
+class Progress:
+    """What a stream needs of the parts that have been sent, to go on after them."""
+
+    windows: int = 0
+    until: float = 0.0
+    first: Transcript | None = None
+    """It sets the language."""
+    latest: list[Segment] = field(default_factory=list)
+
+    def add(self, part: Transcript) -> None:
+        self.windows, self.until = self.windows + 1, part.duration
+        self.first, self.latest = self.first or part, part.segments or self.latest

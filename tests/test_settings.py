@@ -1,4 +1,5 @@
 import os
+import random
 import shutil
 from pathlib import Path
 
@@ -7,6 +8,7 @@ from pydantic import BaseModel
 
 from deployments.config import chosen_settings, read_config, read_lineup
 from deployments.launch import serving
+from deployments.placement import reservation
 from engines.errors import ConfigError
 from engines.families import open_family
 from engines.lineup import Lineup
@@ -61,7 +63,7 @@ def test_the_shipped_config_shows_every_setting():
     for name, value in resolve({}):
         if isinstance(value, BaseModel):
             assert ARGS[name].keys() == type(value).model_fields.keys()
-    assert Settings.model_fields.keys() - ARGS.keys() == {"benchmark_tokens"}
+    assert Settings.model_fields.keys() - ARGS.keys() == {"benchmark_tokens", "logical_gpus"}
 
 
 def test_chosen_replicas_stay_within_a_given_maximum():
@@ -145,3 +147,27 @@ def test_a_command_picks_one_of_a_configs_models_by_either_name():
     assert chosen_settings(config, "paraformer").encoder.min_replicas == 0
     assert chosen_settings(config, "whisper-1") == chosen_settings(config)
     assert chosen_settings(config, "my/fine-tune").model == "my/fine-tune"
+
+
+@pytest.mark.parametrize("gpus", [1, 2, 3, 8])
+@pytest.mark.parametrize("models", [1, 3])
+def test_a_replica_for_each_gpu_fits_in_whatever_order_ray_packs_them(gpus, models):
+    scaled = {"encoder.max_replicas": 9, "decoder.max_replicas": 9}
+    further = {f"m{index}": {"model": "my/model", **scaled} for index in range(1, models)}
+    lineup = Lineup.resolve(scaled | {"models": further}, gpu=Gpu(), cpus=16)
+    asked = []
+    for (stage, model), seats in lineup.seats.items():
+        fraction, most, _ = reservation(stage.title(), getattr(lineup.models[model], stage).gpu, seats, gpus)
+        assert most >= gpus
+        asked += [round(fraction * 1e4)] * most
+    assert sum(getattr(lineup.models[model], stage).gpu * seats for (stage, model), seats in lineup.seats.items()) <= 1
+    for seed in range(200):
+        free = [10_000] * gpus
+        for units in random.Random(seed).sample(asked, len(asked)):
+            free[free.index(min(room for room in free if room >= units))] -= units
+
+
+def test_ray_places_a_service_that_fits_one_gpu_or_splits_its_decoder():
+    for given in ({}, {"tensor_parallel": 2, "encoder.max_replicas": 4}):
+        assert not Lineup.resolve(given, gpu=Gpu(), cpus=16).seats
+    assert Lineup.resolve({"encoder": {"min_replicas": 3, "max_replicas": 3}}, gpu=Gpu(), cpus=16).least_gpus == 3
