@@ -21,8 +21,9 @@ Reading = Callable[[], float]
 NO_MODEL = "none"
 """For a request that ends before its model is known."""
 
-_SECONDS = [0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1, 2, 5, 10, 20, 60, 300, 1800]
-_SIZES = [1, 2, 4, 8, 16, 32, 64, 128, 256, 512]
+# Ray takes each value to be the middle of its bucket, so these are narrow, and the usual batch sizes are middles.
+_SECONDS = [round(step * 10.0**power, 4) for power in range(-3, 3) for step in (1, 1.5, 2, 3, 5, 7)] + [1000, 3000]
+_SIZES = [size + 0.5 for size in (0, 1, 2, 3, 4, 6, 9, 13, 18, 27, 36, 54, 73, 109, 146, 220, 291, 476)]
 
 logger = logging.getLogger("ray.serve")
 

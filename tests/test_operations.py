@@ -99,7 +99,7 @@ def test_the_metrics_count_what_happened(server):
         assert total(samples, "request_seconds_count") == 2
         for stage in ("features", "encoder", "decoder"):
             assert total(samples, "stage_seconds_count", stage=stage) == 2
-            assert total(samples, "batch_size_bucket", stage=stage, le="1.0") == 2
+            assert total(samples, "batch_size_sum", stage=stage) == 2
 
     eventually(check)
 
@@ -206,8 +206,10 @@ def test_the_dashboard_asks_only_for_what_is_exported(server):
     post(server)
     post(server, headers={"Authorization": ""})
 
+    samples = []
+
     def check():
-        samples = exported(server)
+        samples.extend(exported(server))  # At this short report interval, Ray's own gauges come and go.
         for query in queries:
             if re.search("queue_depth|cache_|retries", query):
                 continue
