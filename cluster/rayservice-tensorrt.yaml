@@ -34,6 +34,7 @@ spec:
         # The application is built on the head, perhaps before any GPU pod exists, so nothing can be left to detection.
         args:
           device: cuda
+          gpus_per_node: 3
           model: openai/whisper-large-v3
           precision: fp16
           encoder_backend: tensorrt
@@ -42,7 +43,7 @@ spec:
           ingress: {min_replicas: 2, max_replicas: 6}
           features: {gpu: 0.02, min_replicas: 4, max_replicas: 8}
           encoder: {gpu: 0.9, batch_size: 16, min_replicas: 1, max_replicas: 2}
-          decoder: {gpu: 0.9, batch_size: 64, min_replicas: 1, max_replicas: 2, target_ongoing_requests: 48}
+          decoder: {gpu: 0.9, batch_size: 64, min_replicas: 1, max_replicas: 2}
         deployments:  # So that one stage cannot take the room of another on a new pod.
           - {name: Ingress, max_replicas_per_node: 3}
           - {name: Features, max_replicas_per_node: 4}

@@ -33,6 +33,7 @@ spec:
         # The application is built on the head, perhaps before any GPU pod exists, so nothing can be left to detection.
         args:
           device: cuda
+          gpus_per_node: 1
           model: openai/whisper-large-v3-turbo
           precision: fp16  # fp8 is faster, on a GPU from Ada or Hopper on.
           # On a GPU of up to 32 GB, set features.gpu to 0, and the encoder's and decoder's batch sizes to 8 and 64.
@@ -40,10 +41,8 @@ spec:
           features: {gpu: 0.02, min_replicas: 4, max_replicas: 16}
           encoder: {gpu: 0.3, batch_size: 16, min_replicas: 1, max_replicas: 4}
           decoder: {gpu: 0.6, batch_size: 384, min_replicas: 1, max_replicas: 4}
-        deployments:  # So that one stage cannot take the room of another on a new pod.
+        deployments:  # The builder spreads the other three over the GPUs.
           - {name: Ingress, max_replicas_per_node: 3}
-          - {name: Features, max_replicas_per_node: 4}
-          - {name: Encoder, max_replicas_per_node: 1}
 
   rayClusterConfig:
     rayVersion: "2.61.0"
@@ -130,6 +129,7 @@ spec:
             labels: {app: rayscribe}
           spec:
             automountServiceAccountToken: false
+            terminationGracePeriodSeconds: 60  # Ray drains for up to 30 s first.
             securityContext: *pod-security
             tolerations:
               - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}

@@ -40,7 +40,7 @@ class _Metrics:
         self.latency = define(Histogram, "request_seconds", "", "From upload to last word.", boundaries=_SECONDS)
         self.stage = define(Histogram, "stage_seconds", "stage", "Summed over a request.", boundaries=_SECONDS)
         self.batch = define(Histogram, "batch_size", "stage", "A request's largest batch.", boundaries=_SIZES)
-        self.queue = define(Gauge, "queue_depth", "stage", "Work that waits for a stage.")
+        self.queue = define(Gauge, "queue_depth", "stage", "Work that waits for a stage or is in it.")
         self.used = define(Gauge, "cache_used_slots", "stage cache", "Slots in use.")
         self.slots = define(Gauge, "cache_slots", "stage cache", "Slots in all.")
 
@@ -77,7 +77,7 @@ def count_retry(model: str, stage: str) -> None:
 
 
 def watch_queue(model: str, stage: str, depth: Reading) -> None:
-    """A replica calls this once, as it starts. `depth` counts what waits there for `stage`: windows, or recordings."""
+    """A replica calls this once, as it starts. `depth` is the backlog of `stage` there."""
     _watch(_metrics().queue, depth, {"model": model, "stage": stage})
 
 

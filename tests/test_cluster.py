@@ -34,6 +34,7 @@ def test_the_serve_config_is_valid_wherever_it_is_built_and_fits_its_pods(name):
     (group,) = spec(name)["rayClusterConfig"]["workerGroupSpecs"]
     gpus = group["template"]["spec"]["containers"][0]["resources"]["limits"]["nvidia.com/gpu"]
     settings, pods = lineup.default, group["maxReplicas"]
+    assert settings.gpus_per_node == gpus
     assert gpus - 1 < lineup.least_gpus <= gpus * group["minReplicas"]
     stages = (settings.features, settings.encoder, settings.decoder)
     assert sum(settings.gpus_of(stage) * stage.max_replicas for stage in stages) <= gpus * pods

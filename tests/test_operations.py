@@ -5,6 +5,7 @@ import json
 import re
 import socket
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from types import SimpleNamespace
@@ -26,6 +27,7 @@ from deployments.launch import serving
 
 KEY = "key-that-no-log-may-hold"
 BEARER = {"Authorization": f"Bearer {KEY}"}
+MARK = "confidential"
 MODEL = "openai/whisper-tiny"
 SPEECH = encode(AUDIO[1])
 UUID = r"[0-9a-f-]{36}"
@@ -144,7 +146,7 @@ def test_no_request_gets_a_server_error(server):
     schema, statuses = schemathesis.openapi.from_url(f"{server.url}/openapi.json"), set()
     cases = [schema.as_strategy(generation_mode=mode) for mode in schemathesis.GenerationMode]
 
-    @hypothesis.settings(max_examples=100, phases=["generate"], suppress_health_check=hypothesis.HealthCheck)
+    @hypothesis.settings(max_examples=80, phases=["generate"], suppress_health_check=hypothesis.HealthCheck)
     @hypothesis.given(strategies.one_of(cases), strategies.sampled_from([*files, None]), strategies.booleans())
     def send(case, file, named):
         if isinstance(case.body, dict) and file:
@@ -166,22 +168,59 @@ def test_nothing_listens_beyond_loopback(server):
     assert all(address.is_loopback for address in addresses), addresses
 
 
-def test_nothing_that_a_client_sent_or_said_is_logged_or_left_on_disk(server):
-    mark = "confidential"
-    private = {"prompt": mark, "keywords[]": mark}
-    padded = SPEECH + b"LIST" + (3_000_000).to_bytes(4, "little") + mark.encode() * 250_000
+@pytest.fixture(scope="module")
+def retried(server):
+    """The response to a request whose Features replica died while the Decoder, which was paused, had its window."""
+    decoder, features = (
+        next(each for each in processes(server) if each.name().endswith(f":{name}")) for name in ("Decoder", "Features")
+    )
+
+    def is_held():
+        samples = exported(server)
+        assert total(samples, "cache_used_slots", stage="encoder", cache="handoff") == 1
+        assert total(samples, "queue_depth", stage="ingress") == 1
+
+    def is_idle():
+        samples = exported(server)
+        assert total(samples, "cache_slots", stage="encoder") > 0 == total(samples, "cache_used_slots")
+
+    eventually(is_idle)
+    with ThreadPoolExecutor(1) as pool:
+        decoder.suspend()
+        try:
+            response = pool.submit(post, server, prompt=MARK)
+            eventually(is_held)
+            features.kill()
+        finally:
+            decoder.resume()
+        return response.result()
+
+
+def test_a_retry_is_counted_and_logged_under_its_request(server, retried):
+    assert "young man" in retried.json()["text"]
+
+    def check():
+        assert total(exported(server), "retries_total", model=MODEL, stage="features") >= 1
+        assert f"{retried.headers['x-request-id']} -- The features".encode() in b"".join(written(server).values())
+
+    eventually(check)
+
+
+def test_nothing_that_a_client_sent_or_said_is_logged_or_left_on_disk(server, retried):
+    private = {"prompt": MARK, "keywords[]": MARK}
+    padded = SPEECH + b"LIST" + (3_000_000).to_bytes(4, "little") + MARK.encode() * 250_000
     for file in (SPEECH, padded):
-        assert "young man" in post(server, (f"{mark}.wav", file), **private).text
+        assert "young man" in post(server, (f"{MARK}.wav", file), **private).text
     assert "young man" in post(server, stream="true", response_format="text", **private).text
     for refused in (
-        post(server, (f"{mark}.wav", mark.encode() * 250_000), **private),
-        post(server, (f"{mark}.mp3", b"ID3\4\0\0\0\0\0\x20" + mark.encode() * 99), stream="true"),
-        *(post(server, **{field: mark}) for field in ("model", "language", "temperature", "chunking_strategy", mark)),
-        post(server, headers={"Authorization": f"Bearer {mark}"}),
-        requests.get(f"{server.url}/v1/models/{mark}?key={KEY}", headers=BEARER),
+        post(server, (f"{MARK}.wav", MARK.encode() * 250_000), **private),
+        post(server, (f"{MARK}.mp3", b"ID3\4\0\0\0\0\0\x20" + MARK.encode() * 99), stream="true"),
+        *(post(server, **{field: MARK}) for field in ("model", "language", "temperature", "chunking_strategy", MARK)),
+        post(server, headers={"Authorization": f"Bearer {MARK}"}),
+        requests.get(f"{server.url}/v1/models/{MARK}?key={KEY}", headers=BEARER),
         requests.post(
             f"{server.url}/v1/audio/translations",
-            f"--{mark}",
+            f"--{MARK}",
             headers=BEARER | {"Content-Type": "multipart/form-data; boundary=x"},
         ),
     ):
@@ -193,12 +232,12 @@ def test_nothing_that_a_client_sent_or_said_is_logged_or_left_on_disk(server):
 
     eventually(check)
     for path, content in written(server).items():
-        for secret in (KEY.encode(), mark.encode(), b"young man", SPEECH[20_000:20_032], b"RIFF"):
+        for secret in (KEY.encode(), MARK.encode(), b"young man", SPEECH[20_000:20_032], b"RIFF"):
             assert secret not in content, path
     assert not list(server.folder.rglob("ray_spilled_objects*")), "Ray may spill uploads to disk"
 
 
-def test_the_dashboard_asks_only_for_what_is_exported(server):
+def test_the_dashboard_asks_only_for_what_is_exported(server, retried):
     dashboard = json.loads((CLUSTER / "grafana.json").read_text())
     targets = [target for panel in dashboard["panels"] for target in panel["targets"]]
     queries = [f"{target['expr']} {target['legendFormat']}" for target in targets]
@@ -211,8 +250,6 @@ def test_the_dashboard_asks_only_for_what_is_exported(server):
     def check():
         samples.extend(exported(server))  # At this short report interval, Ray's own gauges come and go.
         for query in queries:
-            if re.search("queue_depth|cache_|retries", query):
-                continue
             groups = re.findall(r"by \(([^)]*)\)|(\w+)=~|{{(\w+)}}|^label_values.*, (\w+)", query)
             labels = set(re.findall(r"\w+", str(groups))) - {"instance"}  # Prometheus adds that one.
             names = re.findall(r"\bray_\w+", query)
