@@ -75,6 +75,7 @@ applications:
         audio_hours: 8
         windows_per_request: auto  # 16 / 128
         requests: auto        # 128 / 1024, for each Ingress replica. Further ones get a 429.
+        streams: auto         # 8 / 128 live sessions, for each Ingress replica
         queued_mb: 3072
         wait_seconds: 900
 

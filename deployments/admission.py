@@ -15,13 +15,13 @@ _LONGEST_RETRY_AFTER = 30
 
 
 class Admission:
-    def __init__(self, requests: Mapping[str, int], megabytes: float) -> None:
+    def __init__(self, requests: Mapping[str, int], megabytes: float, streams: int) -> None:
         """`requests` is each model's limit."""
         self._limits, self._most_bytes = requests, megabytes * 2**20
         self.places = sum(requests.values())
         self.by_model: Counter[str] = Counter()
         self._open = self._bytes = 0
-        self._usual_seconds = 0.0
+        self._usual_seconds, self._free_streams = 0.0, streams
 
     @contextmanager
     def place(self, nbytes: int) -> Iterator[Grow]:
@@ -57,6 +57,17 @@ class Admission:
         finally:
             self.by_model[model] -= 1
             self._usual_seconds += (time.monotonic() - start - self._usual_seconds) / 16
+
+    @contextmanager
+    def stream(self) -> Iterator[None]:
+        """A live session's place. Its turns are never refused."""
+        if not self._free_streams:
+            raise OverloadedError("The server has all the live sessions that it may (limits.streams).")
+        self._free_streams -= 1
+        try:
+            yield
+        finally:
+            self._free_streams += 1
 
     def _refusal(self, why: str) -> OverloadedError:
         """The queue turns over in about the time that a request takes."""

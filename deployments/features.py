@@ -9,6 +9,7 @@ from deployments.hops import Hop
 from deployments.relay import Relay
 from deployments.stage import Stage
 from engines.audio.container import Upload
+from engines.audio.window import Window
 from engines.families import open_family
 from engines.options import Options
 from engines.pipeline import Pipeline
@@ -42,6 +43,14 @@ class Features(Stage):
             yield None
         except Exception as error:
             yield await self._reply_to(error)
+
+    async def transcribe_window(
+        self, window: Window, options: Options, language: str | None, is_draft: bool
+    ) -> Transcript | Exception:
+        try:
+            return await self._pipeline.transcribe_window(window, options, language, is_draft)
+        except Exception as error:
+            return await self._reply_to(error)
 
     def _check(self) -> None:
         self._stage.health.check()

@@ -21,7 +21,9 @@ from deployments.hops import Hop
 from deployments.names import STAGES, deployment_name
 from engines.abilities import Abilities
 from engines.audio.container import Upload
+from engines.audio.window import Window
 from engines.lineup import Lineup
+from engines.live.turn import Transcriber
 from engines.options import Options
 from engines.settings import Settings
 from engines.transcript import Progress, Transcript
@@ -30,7 +32,9 @@ _WAKE_EVERY = 5
 
 
 class _Model:
-    def __init__(self, settings: Settings, stages: Mapping[str, DeploymentHandle]) -> None:
+    def __init__(self, settings: Settings, abilities: Abilities, stages: Mapping[str, DeploymentHandle]) -> None:
+        self.live = Transcriber(self._transcribe_window, abilities)
+        self._window = Hop(stages["Features"], "features", settings, method_name="transcribe_window")
         self.whole = Hop(stages["Features"], "features", settings, method_name="transcribe")
         self.in_parts = Hop(stages["Features"], "features", settings, method_name="stream", stream=True)
         self._sleepers = [
@@ -46,6 +50,9 @@ class _Model:
             calls = (sleeper.call(0) for sleeper in self._sleepers)
             self._waking = asyncio.gather(asyncio.sleep(_WAKE_EVERY), *calls, return_exceptions=True)
         return self
+
+    async def _transcribe_window(self, window: Window, *arguments: Any) -> Transcript:
+        return await self.woken()._window.call(window.samples.nbytes, window, *arguments)
 
 
 async def _forward(scope: Scope, receive: Receive, send: Send) -> None:
@@ -65,8 +72,10 @@ class Ingress:
         """`stages` has each model's Features, and its other stages if they may be scaled to zero."""
         self._lineup, self._names = lineup, lineup.names
         limits = {model: settings.limits.requests for model, settings in lineup.models.items()}
-        self._admission = Admission(limits, lineup.default.limits.queued_mb)
-        self._models = {model: _Model(settings, stages[model]) for model, settings in lineup.models.items()}
+        self._admission = Admission(limits, lineup.default.limits.queued_mb, lineup.default.limits.streams)
+        self._models = {
+            model: _Model(settings, abilities[model], stages[model]) for model, settings in lineup.models.items()
+        }
         for model, settings in lineup.models.items():
             metrics.watch_queue(settings.model, "ingress", partial(self._admission.by_model.__getitem__, model))
         self.models = {name: abilities[model] for name, model in self._names.items()}
@@ -74,6 +83,12 @@ class Ingress:
 
     def admit(self, nbytes: int) -> AbstractContextManager[Grow]:
         return self._admission.place(nbytes)
+
+    def admit_stream(self) -> AbstractContextManager[None]:
+        return self._admission.stream()
+
+    def transcriber(self, model: str) -> Transcriber:
+        return self._models[self._names[model]].live
 
     async def transcribe(self, model: str, upload: Upload, options: Options) -> Transcript:
         with self._admission.turn(model := self._names[model]):

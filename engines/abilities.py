@@ -18,6 +18,8 @@ class Abilities:
     family: str
     languages: tuple[str, ...]
     """Codes of the languages that it was trained on."""
+    window_samples: int
+    """The longest input that the encoder takes."""
     options: tuple[Option, ...] = ()
     translates: bool = False
     times_beams: bool = True

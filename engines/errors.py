@@ -21,6 +21,10 @@ class UnknownModelError(InputError):
     """A request names a model that is not being served."""
 
 
+class EmptyCommitError(InputError):
+    """A live session was asked to end a turn that has no audio."""
+
+
 class ServiceError(Exception):
     """The service could not answer a request that was in order."""
 

@@ -40,12 +40,14 @@ class Family(ABC):
     """Making one downloads the model if need be and reads its configuration. Each stage loads its own weights."""
 
     abilities: Abilities
-    window_samples: int
-    """The longest input that the encoder takes."""
     layout: Layout
 
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
+
+    @property
+    def window_samples(self) -> int:
+        return self.abilities.window_samples
 
     @property
     @abstractmethod

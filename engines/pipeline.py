@@ -129,12 +129,22 @@ class Pipeline:
     async def _transcribe_window(
         self, window: Window, options: Options, first: asyncio.Future[Transcript] | None
     ) -> Transcript:
-        """A model can skip speech or stop before it ends. What it leaves out gets a pass of its own."""
         language = None
         if first and len(options.languages) != 1:
             language = next(iter((await asyncio.shield(first)).languages), None)
+        return await self.transcribe_window(window, options, language)
+
+    async def transcribe_window(
+        self, window: Window, options: Options, language: str | None, is_draft: bool = False
+    ) -> Transcript:
+        """A model can skip speech or stop before it ends. Except in a draft, what it leaves out gets its own pass.
+
+        `language` is the one heard so far.
+        """
         part = Transcript(duration=window.owned_until)
-        part.segments = await self._decode(window, options, language, window.doubtful, part.times)
+        part.segments = await self._decode(window, options, language, window.doubtful or is_draft, part.times)
+        if is_draft:
+            return part
         if window.overlaps_next:
             part.segments = seams.until(part.segments, window.owned_until)
 

@@ -14,7 +14,7 @@ _MARGIN = 0.1
 """Seconds by which speech detection can miss the edge of a word."""
 _DRIFT = 0.6
 """Seconds by which two windows' times for one word can differ."""
-_MATCHED_WORDS = 4
+MATCHED_WORDS = 4
 _LONGEST_WORD = 1.5
 _RUN_UP = 0.4
 
@@ -49,7 +49,7 @@ def after(segments: Sequence[Segment], earlier: Sequence[Segment]) -> list[Segme
     The seam goes after the longest run of words that repeats the end of `earlier` at about the same time.
     If the windows heard different words there, times alone decide.
     """
-    words, tail = words_of(segments), words_of(earlier)[-_MATCHED_WORDS:]
+    words, tail = words_of(segments), words_of(earlier)[-MATCHED_WORDS:]
     if not tail:
         return list(segments)
     last = tail[-1]

@@ -13,7 +13,7 @@ from engines.machine import Gpu
 from engines.options import MAX_BEAM_SIZE
 
 _ACCURATE_IN = {
-    "int8": ("openai/whisper-base", "openai/whisper-large-v3-turbo"),
+    "int8": ("openai/whisper-base", "openai/whisper-large-v3-turbo", "nvidia/parakeet-tdt-0.6b-v3"),
     "fp8": ("openai/whisper-large-v3-turbo",),
 }
 """The models that have passed `benchmarks.accuracy` in an 8-bit precision, and so get it by default."""
@@ -60,6 +60,7 @@ class Limits(Section):
     audio_hours: float = Field(8, gt=0)
     windows_per_request: int = Field(ge=1)
     requests: int = Field(ge=1)
+    streams: int = Field(ge=0)
     queued_mb: float = Field(3072, gt=0)
     wait_seconds: float = Field(900, gt=0)
 
@@ -147,7 +148,7 @@ def _cpu_defaults(given: Mapping[str, Any]) -> dict[str, Any]:
         "features": {"batch_size": 8},
         "encoder": {"batch_size": 4},
         "decoder": {"batch_size": 16},
-        "limits": {"windows_per_request": 16, "requests": 128},
+        "limits": {"windows_per_request": 16, "requests": 128, "streams": 8},
     }
     if merged(defaults, given)["model"] in _ACCURATE_IN["int8"]:
         defaults["precision"] = "int8"
@@ -172,7 +173,7 @@ def _gpu_defaults(gpu: Gpu, cpus: int, share: float, given: Mapping[str, Any]) -
         },
         "encoder": {"gpu": 0.3, "batch_size": 16 if large else 8},
         "decoder": {"gpu": 0.6, "batch_size": 384 if large else 64},
-        "limits": {"windows_per_request": 128, "requests": 1024},
+        "limits": {"windows_per_request": 128, "requests": 1024, "streams": 128},
     }
     for stage in ("features", "encoder", "decoder"):
         defaults[stage]["gpu"] = int(round(defaults[stage]["gpu"] * share * 1e4, 2)) / 1e4  # Ray's unit.

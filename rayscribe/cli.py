@@ -112,20 +112,29 @@ def load(
         float | None, Option(min=0.001, help="Requests a second, at random times, in place of clients.")
     ] = None,
     field: Annotated[list[str] | None, Option(help="A request field, as name=value. May be repeated.")] = None,
+    live: Annotated[
+        float | None, Option(min=0.1, help="Instead, each client speaks into /v1/realtime for this many seconds.")
+    ] = None,
 ) -> None:
     """Measure a server's throughput and latency, and each stage's share of the time."""
     import numpy as np
 
+    from engines import clip
     from engines.audio.container import Upload
+    from rayscribe.live_load import LiveLoad
     from rayscribe.load import Load, sender
 
-    async def run() -> Load:
-        if concurrency and rate:
-            raise ConfigError("Give --concurrency or --rate, not both.")
+    async def run() -> Load | LiveLoad:
+        if rate and (concurrency or live):
+            raise ConfigError(f"Give {'--live' if live else '--concurrency'} or --rate, not both.")
         if bare := [each for each in field or [] if "=" not in each]:
             raise ConfigError(f"--field takes name=value, not {bare[0]!r}.")
+        fields = [each.partition("=")[::2] for each in field or []]
+        if live:
+            recordings = [clip.samples(file.read_bytes()) for file in files]
+            return await LiveLoad(url, dict(fields), recordings).run(concurrency or 8, live)
         uploads = [Upload(np.fromfile(file, np.uint8), file.name) for file in files[:requests]]
-        async with sender(url, [each.partition("=")[::2] for each in field or []]) as send:
+        async with sender(url, fields) as send:
             await send(uploads[0])  # A wrong address, key or field fails here, once.
             load = Load(send, uploads, requests)
             return await (load.at_rate(rate) if rate else load.from_clients(concurrency or 8))

@@ -18,6 +18,7 @@ from rayscribe import corpora
 from rayscribe.cli import app
 from rayscribe.scoring import Pair, Score
 
+KEY = "test-key"
 SAMPLES = Path(__file__).parent.parent / "samples"
 CLIPS = corpora.load(str(SAMPLES))
 AUDIO = [read(clip.recording) for clip in CLIPS]

@@ -28,7 +28,7 @@ MB = 2**20
 
 
 def test_places_and_bytes_are_bounded_and_given_back():
-    admission = Admission({"a": 2, "b": 1}, megabytes=10)
+    admission = Admission({"a": 2, "b": 1}, megabytes=10, streams=0)
     for _ in range(2):
         with ExitStack() as held:
             held.enter_context(admission.place(50 * MB))
@@ -44,7 +44,7 @@ def test_places_and_bytes_are_bounded_and_given_back():
 
 
 def test_a_model_that_is_full_leaves_the_others_their_places():
-    admission = Admission({"a": 1, "b": 1}, megabytes=10)
+    admission = Admission({"a": 1, "b": 1}, megabytes=10, streams=0)
     with admission.turn("a"), admission.turn("b"), pytest.raises(OverloadedError, match="model a"), admission.turn("a"):
         pass
     assert not admission.by_model.total()

@@ -12,28 +12,13 @@ import numpy as np
 import openai
 import pytest
 from openai.types.audio import Transcription, TranscriptionVerbose, transcription_create_params
-from speech import AUDIO, CLIPS, TEXTS, encode, reading, run_command, silence, wer
+from speech import AUDIO, CLIPS, KEY, TEXTS, encode, reading, run_command, silence, transcribe, wer
 
-from deployments.launch import serving_settings
+from benchmarks.parakeet import MODEL
+from engines.embedded import Embedded, local_settings
 
-KEY = "test-key"
 SHORT = encode(AUDIO[1])
 LONG, LONG_TEXT = reading([0, 1, 2, 3, 4, 2, 0, 4, 1, 3, 0, 2, 1])
-
-
-@pytest.fixture(scope="module")
-def url():
-    settings = {"model": "openai/whisper-tiny", "limits": {"upload_mb": 50, "audio_hours": 1, "windows_per_request": 4}}
-    asleep = {"min_replicas": 0}
-    english = {"model": "openai/whisper-tiny.en", "features": asleep, "encoder": asleep, "decoder": asleep}
-    settings["models"] = {"english": english}
-    with serving_settings(settings, None, {"RAYSCRIBE_API_KEY": KEY}) as server:
-        yield server.url
-
-
-@pytest.fixture(scope="module")
-def client(url):
-    return openai.OpenAI(base_url=f"{url}/v1", api_key=KEY, max_retries=0)
 
 
 @pytest.fixture(scope="module")
@@ -135,8 +120,16 @@ def test_what_cannot_be_honoured_is_refused_by_name(ask, fields, param):
 
 def test_models(client, ask):
     models = {model.id: model for model in client.models.list()}
-    assert list(models) == ["openai/whisper-tiny", "whisper-1", "openai/whisper-tiny.en", "english"]
-    assert (models["english"].languages, models["english"].tasks) == (["en"], ["transcribe"])
+    assert set(models) == {
+        "openai/whisper-tiny",
+        "whisper-1",
+        MODEL,
+        "parakeet",
+        models["paraformer"].root,
+        "paraformer",
+    }
+    assert (models["paraformer"].languages, models["paraformer"].options) == (["zh", "en"], ["language"])
+    assert (len(models["parakeet"].languages), models["parakeet"].tasks) == (25, ["transcribe"])
     assert (len(models["whisper-1"].languages), models["whisper-1"].tasks) == (99, ["transcribe", "translate"])
     assert client.models.retrieve("openai/whisper-tiny").id == "openai/whisper-tiny"
     with pytest.raises(openai.NotFoundError) as error:
@@ -144,14 +137,17 @@ def test_models(client, ask):
     assert error.value.code == "model_not_found"
 
 
-def test_a_model_that_is_scaled_to_zero_wakes_for_a_request_that_it_can_serve(ask):
-    with pytest.raises(openai.BadRequestError, match=r"tiny\.en does not know German"):
-        ask(model="english", language="de")
-    short, full, default = (
-        ask(model=model, include=["logprobs"]) for model in ("english", "openai/whisper-tiny.en", "whisper-1")
-    )
-    assert "young man" in short.text
-    assert short.logprobs == full.logprobs != default.logprobs
+def test_one_service_answers_for_three_families_and_wakes_those_that_are_scaled_to_zero(ask, client):
+    with pytest.raises(openai.BadRequestError, match=r"parakeet-tdt.* does not take prompt"):
+        ask(model="parakeet", prompt="Dashwood")
+    with ThreadPoolExecutor() as pool:
+        whisper, parakeet, paraformer = pool.map(lambda name: ask(model=name), ("whisper-1", "parakeet", "paraformer"))
+    assert "young man" in whisper.text
+    assert wer(TEXTS[1], parakeet.text) == 0
+    with Embedded(local_settings({"model": client.models.retrieve("paraformer").root, "device": "cpu"})) as seeded:
+        assert paraformer.text == transcribe(seeded, SHORT).text != ""
+    timing = client.audio.transcriptions.with_raw_response.create(file=SHORT, model=MODEL).headers["server-timing"]
+    assert re.findall(r"(\w+);dur", timing) == ["queue", "features", "encoder", "decoder", "joiner"]
 
 
 def test_the_openapi_page_has_every_field_of_the_client(url):

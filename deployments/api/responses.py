@@ -14,6 +14,7 @@ from deployments.api.forms import Fields
 from engines import subtitles
 from engines.errors import (
     BusyError,
+    EmptyCommitError,
     GaveUpError,
     InputError,
     OverloadedError,
@@ -33,7 +34,11 @@ CLIENT_LEFT = 499
 _MEDIA_TYPES = {"text": "text/plain", "srt": "text/plain", "vtt": "text/vtt"}
 _STATUS = {TooLargeError: 413, UnknownModelError: 404, OverloadedError: 429, UnavailableError: 503, GaveUpError: 500}
 _CODES = {401: "invalid_api_key", 413: "too_large", 429: "rate_limit_exceeded", 503: "service_unavailable"}
-_OWN_CODES = {UnknownModelError: "model_not_found", GaveUpError: "retries_exhausted"}
+_OWN_CODES = {
+    UnknownModelError: "model_not_found",
+    GaveUpError: "retries_exhausted",
+    EmptyCommitError: "input_audio_buffer_commit_empty",
+}
 
 
 class Held(Response):
@@ -88,17 +93,16 @@ async def events(first: Transcript, rest: AsyncIterator[Transcript], logprobs: b
     except StopAsyncIteration:
         yield f"data: {bodies.TextDone.of(transcript, logprobs).dump()}\n\n"
     except Exception as error:
-        yield f"data: {_describe(error)[1]}\n\n"
+        yield f"data: {_body(error)}\n\n"
 
 
 def failure(error: Exception) -> Response:
-    status, content = _describe(error)
     headers = server_timing(StageTimes()) | dict(getattr(error, "headers", None) or {})
     if isinstance(error, BusyError):
         headers["Retry-After"] = str(error.retry_after)
     elif isinstance(error, GaveUpError):
         headers["x-should-retry"] = "false"  # OpenAI's clients would send it again.
-    return Response(content, status, headers, "application/json")
+    return Response(_body(error), status_of(error), headers, "application/json")
 
 
 def status_of(error: Exception) -> int:
@@ -109,7 +113,11 @@ def status_of(error: Exception) -> int:
     return _STATUS.get(type(error), 400 if isinstance(error, InputError) else 500)
 
 
-def _describe(error: Exception) -> tuple[int, str]:
+def _body(error: Exception) -> str:
+    return bodies.Error(error=problem_of(error)).model_dump_json()
+
+
+def problem_of(error: Exception) -> bodies.Problem:
     status, param = status_of(error), error.param if isinstance(error, InputError) else None
     if isinstance(error, InputError | ServiceError):
         message = str(error)
@@ -120,10 +128,9 @@ def _describe(error: Exception) -> tuple[int, str]:
     else:
         logger.error("A request failed", exc_info=error)
         message = "The server failed to transcribe the recording. Its log has the cause, under the X-Request-ID."
-    problem = bodies.Problem(
+    return bodies.Problem(
         message=message,
         type="server_error" if status >= 500 else "rate_limit_error" if status == 429 else "invalid_request_error",
         param=param,
         code=_OWN_CODES.get(type(error)) or _CODES.get(status),
     )
-    return status, bodies.Error(error=problem).model_dump_json()

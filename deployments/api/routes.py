@@ -5,7 +5,7 @@ from contextlib import AbstractContextManager, aclosing, asynccontextmanager
 from importlib.metadata import version
 from typing import Any, Protocol
 
-from fastapi import APIRouter, Depends, FastAPI, Request, Response
+from fastapi import APIRouter, Depends, FastAPI, Request, Response, WebSocket
 from fastapi.responses import StreamingResponse
 from fastapi.security import HTTPBearer
 from starlette.exceptions import HTTPException
@@ -15,10 +15,14 @@ from deployments.api import bodies, reference, responses
 from deployments.api.forms import AudioForm
 from deployments.api.guard import Guard
 from deployments.api.outcome import Outcome
+from deployments.api.realtime import Connection
+from deployments.api.session import Transcription
 from deployments.api.uploads import Grow, declared_size, received
 from engines.abilities import Abilities
 from engines.audio.container import Upload
 from engines.errors import InputError, ServiceError, UnavailableError, UnknownModelError
+from engines.live.detector import Detector
+from engines.live.turn import Transcriber
 from engines.options import Options, Task
 from engines.settings import Settings
 from engines.transcript import Transcript
@@ -37,6 +41,11 @@ class Service(Protocol):
     async def transcribe(self, model: str, upload: Upload, options: Options) -> Transcript: ...
 
     def stream(self, model: str, upload: Upload, options: Options) -> AsyncGenerator[Transcript, None]: ...
+
+    def admit_stream(self) -> AbstractContextManager[None]:
+        """A live session's place. Raises if there is none."""
+
+    def transcriber(self, model: str) -> Transcriber: ...
 
     async def starting(self) -> list[str]:
         """The deployments that cannot take work yet."""
@@ -61,7 +70,7 @@ def create_api(service: Service, settings: Settings, api_key: str | None) -> Fas
         api.add_middleware(Guard, key=api_key)
     # The dependency checks nothing. It puts the key in the description, which gives /docs its Authorize button.
     v1 = APIRouter(prefix="/v1", dependencies=[Depends(HTTPBearer(auto_error=False))] if api_key else [])
-    most_mb = settings.limits.upload_mb
+    most_mb, detector = settings.limits.upload_mb, Detector()
 
     def find_model(name: str) -> Abilities:
         if name not in service.models:
@@ -96,6 +105,14 @@ def create_api(service: Service, settings: Settings, api_key: str | None) -> Fas
     async def translate(request: Request) -> Response:
         """Translate a recording into English."""
         return responses.Held(answer(request, "translate"))
+
+    def choose(transcription: Transcription) -> Transcriber:
+        find_model(transcription.model).check(transcription.options())
+        return service.transcriber(transcription.model)
+
+    @api.websocket("/v1/realtime")
+    async def realtime(socket: WebSocket) -> None:
+        await Connection(socket, choose).run(service.admit_stream(), detector)
 
     @v1.get("/models")
     async def list_models() -> bodies.Models:

@@ -1,6 +1,7 @@
 """Cuts a stream of samples into windows of speech, at pauses."""
 
 from collections.abc import Iterable, Iterator
+from copy import copy
 
 import numpy as np
 
@@ -11,6 +12,8 @@ from engines.options import Chunking
 
 SHORTEST_PAUSE = 3
 """Frames. A cut in anything shorter may fall inside a word."""
+RELEASE = 0.7
+"""Speech lasts until its probability is under this much of the threshold."""
 
 
 class Cutter:
@@ -33,10 +36,17 @@ class Cutter:
     def __call__(self, blocks: Iterable[tuple[np.ndarray, np.ndarray]]) -> Iterator[list[Window]]:
         """The windows that each block completes, which is often none. So no step takes long."""
         for samples, probabilities in blocks:
-            self._samples = np.concatenate([self._samples, samples])
-            self._evidence = np.concatenate([self._evidence, self._classify(probabilities)])
-            yield list(self._windows(keep=self._most_samples))
+            yield self.add(samples, probabilities)
         yield list(self._windows(keep=0))
+
+    def add(self, samples: np.ndarray, probabilities: np.ndarray) -> list[Window]:
+        self._samples = np.concatenate([self._samples, samples])
+        self._evidence = np.concatenate([self._evidence, self._classify(probabilities)])
+        return list(self._windows(keep=self._most_samples))
+
+    def rest(self) -> list[Window]:
+        """The windows that would follow if the stream ended here."""
+        return list(copy(self)._windows(keep=0))
 
     def _windows(self, keep: int) -> Iterator[Window]:
         while self._skip_to_speech() and len(self._samples) > keep:
@@ -45,9 +55,8 @@ class Cutter:
                 yield window
 
     def _classify(self, probabilities: np.ndarray) -> np.ndarray:
-        """Speech starts at the threshold and lasts until well under it."""
         starts = np.r_[self._speaking, probabilities >= self._threshold]
-        decisive = starts | np.r_[True, probabilities < 0.7 * self._threshold]
+        decisive = starts | np.r_[True, probabilities < RELEASE * self._threshold]
         speech = starts[np.maximum.accumulate(np.arange(len(starts)) * decisive)]
         self._speaking = speech[-1]
         return (speech[1:] * np.where(probabilities > 0.9, 3, 1)).astype(np.int8)

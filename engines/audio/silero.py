@@ -4,17 +4,20 @@ Its convolutions see only four steps a frame, which runtimes handle badly. As on
 over all frames, they take a quarter of the time.
 """
 
+from collections.abc import Sequence
 from importlib.metadata import distribution
 
 import numpy as np
 import torch
 from safetensors.torch import load_file
 from torch import Tensor, nn
+from torch.nn.utils.rnn import pack_sequence, pad_packed_sequence
 
 from engines.ops.linear import pack_linears
 
 State = np.ndarray | None
 
+_FRESH = np.zeros((2, 1, 128), np.float32)
 _FFT_SIZE = 256
 _STRIDES = {"conv1": 1, "conv2": 2, "conv3": 2, "conv4": 1}
 
@@ -55,10 +58,27 @@ class Silero:
     @torch.inference_mode()
     def __call__(self, frames: np.ndarray, state: State) -> tuple[np.ndarray, State]:
         """Each frame's probability of speech. frames: (count, 576), each 512 samples after the 64 before them."""
+        outputs, after = self._memory(self._encoded(frames), None if state is None else tuple(torch.from_numpy(state)))
+        return self._probabilities(outputs), torch.stack(after).numpy()
+
+    @torch.inference_mode()
+    def side_by_side(self, frames: Sequence[np.ndarray], states: Sequence[State]) -> list[tuple[np.ndarray, State]]:
+        """The same, for a few frames of each of many streams."""
+        counts = [len(each) for each in frames]
+        before = torch.from_numpy(np.stack([_FRESH if state is None else state for state in states], 2))
+        packed = pack_sequence(list(self._encoded(np.concatenate(frames)).split(counts)), enforce_sorted=False)
+        outputs, after = self._memory(packed, tuple(before))
+        rows, afters = (
+            self._probabilities(pad_packed_sequence(outputs, batch_first=True)[0]),
+            torch.stack(after).numpy(),
+        )
+        return [(rows[index, :count], afters[:, :, index]) for index, count in enumerate(counts)]
+
+    def _encoded(self, frames: np.ndarray) -> Tensor:
         reflected = torch.from_numpy(np.concatenate([frames, frames[:, -2:-66:-1]], 1))
         spectrum = torch.fft.rfft(reflected.unfold(1, _FFT_SIZE, _FFT_SIZE // 2) * self._taper)
-        magnitudes = torch.from_numpy(np.abs(spectrum.numpy())).flatten(1)
-        before = None if state is None else tuple(torch.from_numpy(state))
-        outputs, after = self._memory(self._encoder(magnitudes), before)
+        return self._encoder(torch.from_numpy(np.abs(spectrum.numpy())).flatten(1))
+
+    def _probabilities(self, outputs: Tensor) -> np.ndarray:
         weight, bias = self._verdict
-        return ((outputs.relu() * weight).sum(1) + bias).sigmoid().numpy(), torch.stack(after).numpy()
+        return ((outputs.relu() * weight).sum(-1) + bias).sigmoid().numpy()

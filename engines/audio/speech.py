@@ -11,10 +11,11 @@ from engines.audio.silero import Silero, State
 
 FRAME = 512
 """Samples for each probability."""
-_CONTEXT = 64
+CONTEXT = 64
+"""Samples before a frame that the network also sees."""
 _QUIET_PEAK = 0.1
 _MOST_GAIN = 1000
-_LEVEL_FRAMES = 48
+LEVEL_FRAMES = 48
 
 
 def level_gain(peak: np.ndarray) -> np.ndarray:
@@ -56,20 +57,25 @@ def continued(blocks: Iterable[Scored], state: State) -> Iterator[Scored]:
 
 
 @cache
-def _network() -> Silero:
+def network() -> Silero:
     return Silero()
 
 
 def _score(samples: np.ndarray, state: State) -> Scored:
-    padded = np.zeros(_CONTEXT + len(samples) + -len(samples) % FRAME, np.float32)
-    padded[_CONTEXT:][: len(samples)] = samples
-    padded[:_CONTEXT] = padded[2 * _CONTEXT : _CONTEXT : -1]
-    frames = sliding_window_view(padded, _CONTEXT + FRAME)[::FRAME]
+    padded = np.zeros(CONTEXT + len(samples) + -len(samples) % FRAME, np.float32)
+    padded[CONTEXT:][: len(samples)] = samples
+    padded[:CONTEXT] = padded[2 * CONTEXT : CONTEXT : -1]
+    frames = sliding_window_view(padded, CONTEXT + FRAME)[::FRAME]
     # The level is set locally, so that a quiet speaker is heard beside a loud one.
-    peaks = np.pad(np.abs(frames).max(1), _LEVEL_FRAMES)
-    gains = level_gain(sliding_window_view(peaks, 2 * _LEVEL_FRAMES + 1).max(1))
-    probabilities, state = _network()(frames * gains[:, None], state)
-    # In a steady voice the network's state drifts until it misses speech. But a fresh state takes
-    # music for speech. So it starts afresh only while someone is talking.
-    talking = (probabilities[-64:] > 0.5).mean() > 0.25
-    return Scored(samples, probabilities, None if talking else state)
+    peaks = np.pad(np.abs(frames).max(1), LEVEL_FRAMES)
+    gains = level_gain(sliding_window_view(peaks, 2 * LEVEL_FRAMES + 1).max(1))
+    probabilities, state = network()(frames * gains[:, None], state)
+    return Scored(samples, probabilities, None if is_talking(probabilities) else state)
+
+
+def is_talking(probabilities: np.ndarray) -> bool:
+    """At the end of a block. In a steady voice the network's state drifts until it misses speech.
+
+    But a fresh state takes music for speech. So it starts afresh only while someone is talking.
+    """
+    return bool((probabilities[-64:] > 0.5).mean() > 0.25)

@@ -8,8 +8,9 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from queue import Empty, SimpleQueue
-from typing import Any, Generic, Protocol, TypeVar, runtime_checkable
+from typing import Generic, Protocol, TypeVar, runtime_checkable
 
+from engines.futures import settle
 from engines.health import Health
 
 Request = TypeVar("Request")
@@ -86,11 +87,11 @@ class StepLoop(Generic[Request, Result]):
                 self._step()
             except Exception as error:
                 self._health.failure = error
-                _settle([(self._pending.pop(request), error) for request in list(self._pending)])
+                settle([(self._pending.pop(request), error) for request in list(self._pending)])
 
     def _step(self) -> None:
         self._health.busy_since = time.perf_counter()
-        _settle([(self._pending.pop(request), result) for request, result in self._decoder.step()])
+        settle([(self._pending.pop(request), result) for request, result in self._decoder.step()])
         self._health.busy_since = None
 
     def _patience(self) -> float | None:
@@ -104,21 +105,8 @@ class StepLoop(Generic[Request, Result]):
             self._decoder.add(request)
             self._pending[request] = future
         except Exception as error:
-            _settle([(future, error)])
+            settle([(future, error)])
 
     def _abort(self, request: Request) -> None:
         if self._pending.pop(request, None):
             self._decoder.abort(request)
-
-
-def _settle(outcomes: list[tuple[Future[Any], object]]) -> None:
-    """From the decoder's thread. Waking an event loop is a system call, so one does for all of a step's results."""
-
-    def deliver(loop: asyncio.AbstractEventLoop) -> None:
-        for future, outcome in outcomes:
-            if future.get_loop() is loop and not future.done():
-                future.set_exception(outcome) if isinstance(outcome, Exception) else future.set_result(outcome)
-
-    for loop in {future.get_loop() for future, _ in outcomes}:
-        with suppress(RuntimeError):  # It has closed.
-            loop.call_soon_threadsafe(deliver, loop)

@@ -39,10 +39,9 @@ class Paraformer(Family):
         self._checkpoint = Checkpoint(settings.model)
         self._config = config = self._checkpoint.config
         frontend, stack = config.frontend_conf, config.encoder_conf
-        self.window_samples = _WINDOW_SECONDS * RATE
         shape = padded(ceil(_WINDOW_SECONDS / frontend.state_seconds)), frontend.columns + 1
         self.layout = Packed(shape, stride=1, gap=max(1, reach(stack.kernel_size, stack.looks_back)))
-        self.abilities = Abilities(settings.model, "Paraformer", ("zh", "en"), ("language",))
+        self.abilities = Abilities(settings.model, "Paraformer", ("zh", "en"), _WINDOW_SECONDS * RATE, ("language",))
         encoder, predictor, decoder = self._empty_parts()
         self._checkpoint.weights(encoder=encoder, predictor=predictor, decoder=decoder)  # A bad file fails here.
 

@@ -32,9 +32,8 @@ class Parakeet(Family):
         self._checkpoint = Checkpoint(settings.model)
         shape = self._checkpoint.shape
         self.layout = Packed((MOST_STATES * STRIDE, shape.num_mel_bins + 1), STRIDE, gap=shape.conv_kernel_size // 2)
-        self.window_samples = MOST_STATES * STRIDE * HOP
         languages = _V3_LANGUAGES if "я".encode() in self._checkpoint.spellings else "en"
-        self.abilities = Abilities(settings.model, "Parakeet", tuple(languages.split()))
+        self.abilities = Abilities(settings.model, "Parakeet", tuple(languages.split()), MOST_STATES * STRIDE * HOP)
 
     @property
     def weights_digest(self) -> str:

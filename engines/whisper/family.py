@@ -40,11 +40,11 @@ class Whisper(Family):
         self._tokenizer = Tokenizer(self._checkpoint)
         shape = self._checkpoint.shape
         self.layout = Layout((shape.num_mel_bins, 2 * shape.max_source_positions))
-        self.window_samples = self.layout.shape[1] * HOP
         self.abilities = Abilities(
             settings.model,
             "Whisper",
             tuple(self._tokenizer.languages),
+            self.layout.shape[1] * HOP,
             get_args(Option),
             # Turbo and the distilled models, which have cut-down decoders, were trained only to transcribe.
             translates=self._tokenizer.multilingual and shape.decoder_layers >= shape.encoder_layers,
