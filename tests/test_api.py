@@ -88,6 +88,33 @@ def test_deltas_and_words_hold_whole_characters():
     assert words[0]["word"] == "甚"
 
 
+EVERYTHING = {"response_format": "verbose_json", "timestamp_granularities[]": "word", "include[]": "subtitles"}
+
+
+def test_one_request_gives_every_format():
+    body = post(**EVERYTHING).json()
+    assert (body["srt"], body["vtt"]) == (post(response_format="srt").text, post(response_format="vtt").text)
+    assert not {"srt", "vtt", "words"} & set(post(response_format="verbose_json").json())
+
+
+def test_a_verbose_stream_adds_up_to_the_whole_body():
+    *deltas, done = events(post(stream="true", **EVERYTHING))
+    assert [time["stage"] for time in done.pop("timing")] == ["queue", "features", "encoder", "decoder"]
+    assert done == post(**EVERYTHING).json() | {"type": "transcript.text.done"}
+    assert "".join(event["delta"] for event in deltas) == done["text"]
+    for key in ("segments", "words"):
+        assert [each for event in deltas for each in event[key]] == done[key]
+    progress = [event["until"] for event in deltas]
+    assert progress == sorted(progress)
+    assert 0 < progress[0] < progress[-1] == done["duration"]
+
+
+@pytest.mark.parametrize(("format", "include"), [("json", "subtitles"), ("verbose_json", "logprobs")])
+def test_what_a_format_cannot_include_is_refused(format, include):
+    response = post(response_format=format, **{"include[]": include})
+    assert (response.status_code, response.json()["error"]["param"]) == (400, "include")
+
+
 @pytest.mark.parametrize("format", ["json", "srt"])
 def test_a_window_that_times_out_is_an_error_and_never_a_shorter_transcript(format):
     response = post(fails_at=2, response_format=format)

@@ -1,12 +1,14 @@
 """The JSON that the API sends, in OpenAI's shapes."""
 
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field
 
+from engines import subtitles
 from engines.abilities import Abilities, Option
 from engines.languages import NAMES
 from engines.options import Options, Task
+from engines.timing import STAGES, StageTimes
 from engines.transcript import Transcript
 
 
@@ -66,9 +68,9 @@ class TextDelta(Body):
     logprobs: list[Logprob] | None = None
 
     @classmethod
-    def of(cls, part: Transcript, logprobs: bool, is_first: bool) -> Self:
+    def of(cls, part: Transcript, logprobs: bool, is_first: bool, **rest: Any) -> Self:
         text = "".join(segment.text for segment in part.segments)
-        return cls(delta=text.lstrip() if is_first else text, logprobs=_logprobs(part, logprobs))
+        return cls(delta=text.lstrip() if is_first else text, logprobs=_logprobs(part, logprobs), **rest)
 
 
 class Word(Body):
@@ -91,6 +93,33 @@ class Segment(Body):
     no_speech_prob: float
 
 
+def _words(transcript: Transcript, wanted: bool) -> list[Word] | None:
+    if not wanted:
+        return None
+    return [
+        Word(word=word.text.strip(), start=round(word.start, 3), end=round(word.end, 3), probability=word.probability)
+        for word in transcript.words
+    ]
+
+
+def _segments(transcript: Transcript, first_id: int = 0) -> list[Segment]:
+    return [
+        Segment(
+            id=id,
+            seek=round(segment.window_start * 100),
+            start=round(segment.start, 3),
+            end=round(segment.end, 3),
+            text=segment.text,
+            tokens=[token.id for token in segment.tokens],
+            temperature=segment.temperature,
+            avg_logprob=segment.avg_logprob,
+            compression_ratio=segment.compression_ratio,
+            no_speech_prob=segment.no_speech_prob,
+        )
+        for id, segment in enumerate(transcript.segments, first_id)
+    ]
+
+
 class VerboseTranscription(Body):
     task: str
     language: str = Field(description="The text's language, as a name. `unknown` if there was no speech.")
@@ -98,41 +127,56 @@ class VerboseTranscription(Body):
     text: str
     segments: list[Segment]
     words: list[Word] | None = None
+    srt: str | None = None
+    vtt: str | None = None
     usage: Usage
 
     @classmethod
-    def of(cls, transcript: Transcript, options: Options, with_words: bool) -> Self:
+    def of(
+        cls, transcript: Transcript, options: Options, with_words: bool, with_subtitles: bool = False, **rest: object
+    ) -> Self:
         codes = ["en"] if options.task == "translate" else [*transcript.languages, *options.languages]
-        words = [
-            Word(
-                word=word.text.strip(), start=round(word.start, 3), end=round(word.end, 3), probability=word.probability
-            )
-            for word in transcript.words
-        ]
-        segments = [
-            Segment(
-                id=id,
-                seek=round(segment.window_start * 100),
-                start=round(segment.start, 3),
-                end=round(segment.end, 3),
-                text=segment.text,
-                tokens=[token.id for token in segment.tokens],
-                temperature=segment.temperature,
-                avg_logprob=segment.avg_logprob,
-                compression_ratio=segment.compression_ratio,
-                no_speech_prob=segment.no_speech_prob,
-            )
-            for id, segment in enumerate(transcript.segments)
-        ]
         return cls(
             task=options.task,
             language=NAMES[codes[0]] if codes else "unknown",
             duration=transcript.duration,
             text=transcript.text,
-            segments=segments,
-            words=words if with_words else None,
+            segments=_segments(transcript),
+            words=_words(transcript, with_words),
+            srt=subtitles.srt(transcript.segments) if with_subtitles else None,
+            vtt=subtitles.vtt(transcript.segments) if with_subtitles else None,
             usage=Usage(seconds=transcript.duration),
+            **rest,
         )
+
+
+class VerboseDelta(TextDelta):
+    segments: list[Segment]
+    words: list[Word] | None = None
+    until: float = Field(description="Seconds of the recording that have been dealt with.")
+
+    @classmethod
+    def after(cls, earlier: Transcript, part: Transcript, with_words: bool) -> Self:
+        segments, words = _segments(part, len(earlier.segments)), _words(part, with_words)
+        return cls.of(part, False, not earlier.segments, segments=segments, words=words, until=part.duration)
+
+
+class StageTime(Body):
+    stage: str
+    ms: float = Field(description="Summed over the recording's windows.")
+    batch: int | None = Field(description="The largest batch that a window was in.")
+
+
+def timing(times: StageTimes) -> list[StageTime]:
+    return [
+        StageTime(stage=stage, ms=round(times.seconds[stage] * 1000, 1), batch=times.batch[stage] or None)
+        for stage in dict.fromkeys([*STAGES, *times.seconds])
+    ]
+
+
+class VerboseDone(VerboseTranscription):
+    type: Literal["transcript.text.done"] = "transcript.text.done"
+    timing: list[StageTime]
 
 
 class Model(Body):

@@ -44,9 +44,11 @@ class Fields(BaseModel):
     timestamp_granularities: list[Literal["segment", "word"]] = Field(
         [], description="With `verbose_json`. Segments always come; `word` adds words."
     )
-    include: list[Literal["logprobs"]] = Field([], description="With `json`, each token's log-probability.")
+    include: list[Literal["logprobs", "subtitles"]] = Field(
+        [], description="`logprobs` adds each token's to `json`. `subtitles` adds `srt` and `vtt` to `verbose_json`."
+    )
     chunking_strategy: Literal["auto"] | ServerVad = Field("auto", description="How speech detection cuts the audio.")
-    stream: bool = Field(False, description="With `json` or `text`, send each window's text as an event.")
+    stream: bool = Field(False, description="Send each window's text as an event. Not with `srt` or `vtt`.")
 
     @classmethod
     def parse(cls, form: FormData) -> Self:
@@ -80,8 +82,9 @@ class Fields(BaseModel):
         chosen = self.response_format
         for name, used, formats in (
             ("timestamp_granularities", self.timestamp_granularities, ("verbose_json",)),
-            ("include", self.include, ("json",)),
-            ("stream", self.stream, ("json", "text")),
+            ("include", "logprobs" in self.include, ("json",)),
+            ("include", "subtitles" in self.include, ("verbose_json",)),
+            ("stream", self.stream, ("json", "text", "verbose_json")),
         ):
             if used and chosen not in formats:
                 raise InputError(f"{name} needs response_format {' or '.join(formats)}, not {chosen}.", name)
@@ -90,6 +93,10 @@ class Fields(BaseModel):
         if self.language and self.languages:
             raise InputError("Give language or languages, not both.", "languages")
         return self
+
+    @property
+    def wants_words(self) -> bool:
+        return "word" in self.timestamp_granularities
 
     def options(self, task: Task) -> Options:
         param = "language" if self.language else "languages"

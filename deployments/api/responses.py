@@ -24,7 +24,7 @@ from engines.errors import (
     UnknownModelError,
 )
 from engines.options import Options
-from engines.timing import STAGES, StageTimes
+from engines.timing import StageTimes
 from engines.transcript import Transcript
 
 logger = logging.getLogger("ray.serve")
@@ -54,20 +54,21 @@ class Held(Response):
 
 
 def server_timing(times: StageTimes) -> dict[str, str]:
-    def metric(stage: str) -> str:
-        batch = f';desc="batch {times.batch[stage]}"' if times.batch[stage] else ""
-        return f"{stage};dur={times.seconds[stage] * 1000:.1f}{batch}"
+    def metric(time: bodies.StageTime) -> str:
+        return f"{time.stage};dur={time.ms:.1f}" + (f';desc="batch {time.batch}"' if time.batch else "")
 
-    return {"Server-Timing": ", ".join(map(metric, dict.fromkeys([*STAGES, *times.seconds])))}
+    return {"Server-Timing": ", ".join(map(metric, bodies.timing(times)))}
 
 
 def render(transcript: Transcript, fields: Fields, options: Options) -> str:
     match fields.response_format:
         case "json":
             usage = bodies.Usage(seconds=transcript.duration)
-            return bodies.Transcription.of(transcript, bool(fields.include), usage=usage).dump()
+            return bodies.Transcription.of(transcript, "logprobs" in fields.include, usage=usage).dump()
         case "verbose_json":
-            return bodies.VerboseTranscription.of(transcript, options, "word" in fields.timestamp_granularities).dump()
+            return bodies.VerboseTranscription.of(
+                transcript, options, fields.wants_words, "subtitles" in fields.include
+            ).dump()
         case "text":
             return f"{transcript.text}\n"
         case "srt":
@@ -81,19 +82,34 @@ def whole(transcript: Transcript, fields: Fields, options: Options) -> Response:
     return Response(render(transcript, fields, options), 200, server_timing(transcript.times), media_type)
 
 
-async def events(first: Transcript, rest: AsyncIterator[Transcript], logprobs: bool) -> AsyncIterator[str]:
+async def events(
+    first: Transcript, rest: AsyncIterator[Transcript], fields: Fields, options: Options
+) -> AsyncIterator[str]:
     """Server-sent events. Once they have begun, a failure can only be told by an event."""
     transcript, part = Transcript(), first
     try:
         while True:
-            if part.segments:
-                yield f"data: {bodies.TextDelta.of(part, logprobs, not transcript.segments).dump()}\n\n"
+            if delta := _delta(transcript, part, fields):
+                yield f"data: {delta.dump()}\n\n"
             transcript.extend(part)
             part = await anext(rest)
     except StopAsyncIteration:
-        yield f"data: {bodies.TextDone.of(transcript, logprobs).dump()}\n\n"
+        yield f"data: {_done(transcript, fields, options).dump()}\n\n"
     except Exception as error:
         yield f"data: {_body(error)}\n\n"
+
+
+def _delta(earlier: Transcript, part: Transcript, fields: Fields) -> bodies.Body | None:
+    if fields.response_format == "verbose_json":  # Even without text, it tells of progress.
+        return bodies.VerboseDelta.after(earlier, part, fields.wants_words)
+    return bodies.TextDelta.of(part, "logprobs" in fields.include, not earlier.segments) if part.segments else None
+
+
+def _done(transcript: Transcript, fields: Fields, options: Options) -> bodies.Body:
+    if fields.response_format == "verbose_json":
+        with_subtitles, timing = "subtitles" in fields.include, bodies.timing(transcript.times)
+        return bodies.VerboseDone.of(transcript, options, fields.wants_words, with_subtitles, timing=timing)
+    return bodies.TextDone.of(transcript, "logprobs" in fields.include)
 
 
 def failure(error: Exception) -> Response:

@@ -93,7 +93,7 @@ def create_api(service: Service, settings: Settings, api_key: str | None) -> Fas
                 async with aclosing(service.stream(form.model, upload, options)) as stream:
                     parts = outcome.follow(stream)
                     first = await anext(parts)  # Bad input still gets its status code.
-                    events = responses.events(first, parts, bool(form.include))
+                    events = responses.events(first, parts, form, options)
                     yield StreamingResponse(events, 200, responses.server_timing(first.times), "text/event-stream")
 
     @v1.post("/audio/transcriptions", **_audio_documentation())
@@ -157,8 +157,13 @@ def _audio_documentation() -> dict[str, Any]:
         "openapi_extra": {"requestBody": {"required": True, "content": {"multipart/form-data": {"schema": form}}}},
         "responses": {
             200: {
-                "model": bodies.Transcription | bodies.VerboseTranscription | bodies.TextDelta | bodies.TextDone,
-                "description": "The transcript in `response_format`. With `stream`, TextDelta events, then TextDone.",
+                "model": bodies.Transcription
+                | bodies.VerboseTranscription
+                | bodies.TextDelta
+                | bodies.TextDone
+                | bodies.VerboseDelta
+                | bodies.VerboseDone,
+                "description": "The transcript in `response_format`. With `stream`, Delta events, then one Done.",
                 "content": {"text/plain": text, "text/vtt": text, "text/event-stream": text},
                 "headers": {
                     "Server-Timing": text | {"description": "Milliseconds queued and in each stage."},
