@@ -23,7 +23,7 @@ class NearestFirst(FIFOMixin, RequestRouter):
         """A replica on another GPU must have `margin` fewer calls to be chosen, and on another node twice that."""
         self._margin, self._node, self._gpu = margin, ray.get_runtime_context().get_node_id(), own_gpu()
         self._calls: dict[ReplicaID, set[Any]] = {}
-        self._watches: set[asyncio.Task[None]] = set()
+        self._watches: dict[ReplicaID, asyncio.Task[None]] = {}
 
     async def choose_replicas(
         self, candidate_replicas: list[RunningReplica], pending_request: PendingRequest | None = None
@@ -32,40 +32,57 @@ class NearestFirst(FIFOMixin, RequestRouter):
             pending_request.routing_context.should_backoff = True
         if len(candidate_replicas) == 1:
             return [candidate_replicas]
-        costs, unknown = {}, []
+        costs, unheard = {}, []
         for replica in candidate_replicas:
-            calls = self.replica_queue_len_cache.get(replica.replica_id)
-            if calls is None or calls >= replica.max_ongoing_requests:
-                unknown.append(replica)
-            else:
+            if (calls := self.replica_queue_len_cache.get(replica.replica_id)) is None:
+                unheard.append(replica)
+            elif calls < replica.max_ongoing_requests:
                 costs[replica] = calls + self._margin * self._distance(replica)
+        best, nearest = min(costs, key=costs.__getitem__, default=None), min(unheard, key=self._distance, default=None)
+        if not best or (nearest and self._distance(nearest) < self._distance(best)):
+            return [[nearest] if nearest else [], candidate_replicas]
         # Given one that it knows to have room, Serve takes that, and asks the others in the background.
-        first = [min(costs, key=costs.__getitem__), *unknown] if costs else [min(unknown, key=self._distance)]
-        return [first, candidate_replicas]
+        return [[best, *unheard], candidate_replicas]
 
     def _distance(self, replica: RunningReplica) -> int:
         return 2 if replica.node_id != self._node else int(replica.routing_stats.get("gpu") != self._gpu)
 
+    def on_send_request(self, replica_id: ReplicaID) -> None:
+        """Called in the task that waits for the replica to accept."""
+        super().on_send_request(replica_id)
+        self._track(replica_id, asyncio.current_task())
+
+    async def _choose_replica_for_request(
+        self, pending_request: PendingRequest, *, is_retry: bool = False
+    ) -> RunningReplica:
+        """A task that was turned away, or found its replica dead, no longer depends on it."""
+        for calls in self._calls.values() if is_retry else ():
+            calls.discard(asyncio.current_task())
+        return await super()._choose_replica_for_request(pending_request, is_retry=is_retry)
+
     def on_request_routed(self, pending_request: PendingRequest, replica_id: ReplicaID, result: Any) -> None:
+        self._track(replica_id, result)
+
+    def _track(self, replica_id: ReplicaID, call: Any) -> None:
         if (calls := self._calls.get(replica_id)) is not None:
-            calls.add(result)
-            result.add_done_callback(lambda _: calls.discard(result))
+            calls.add(call)
+            call.add_done_callback(lambda _: calls.discard(call))
 
     def update_replicas(self, replicas: list[RunningReplica]) -> None:
         before = dict(self.curr_replicas)
         super().update_replicas(replicas)
-        for gone in self._calls.keys() - self.curr_replicas.keys():
-            self._watches.add(watch := asyncio.create_task(_watch(before.get(gone), self._calls.pop(gone))))
-            watch.add_done_callback(self._watches.discard)
-        for replica in replicas:
-            self._calls.setdefault(replica.replica_id, set())
+        for replica_id in self.curr_replicas:
+            self._calls.setdefault(replica_id, set())
+        for gone in self._calls.keys() - self.curr_replicas.keys() - self._watches.keys():
+            self._watches[gone] = asyncio.create_task(self._watch(gone, before.get(gone)))
 
-
-async def _watch(replica: RunningReplica | None, calls: set[Any]) -> None:
-    """A replica that is draining ends its calls. A frozen one, or one whose node lost power, closes no connection."""
-    with suppress(RayError, TimeoutError):
-        while replica and calls:
-            await asyncio.wait_for(replica.get_queue_len(deadline_s=_SILENT_SECONDS), _SILENT_SECONDS)
-            await asyncio.sleep(1)
-    for call in list(calls):
-        call.cancel()
+    async def _watch(self, gone: ReplicaID, replica: RunningReplica | None) -> None:
+        """A replica that drains ends its calls. A frozen one, or one whose node lost power, closes no connection."""
+        with suppress(RayError, TimeoutError):
+            while replica and self._calls[gone] and gone not in self.curr_replicas:
+                await asyncio.wait_for(replica.get_queue_len(deadline_s=_SILENT_SECONDS), _SILENT_SECONDS)
+                await asyncio.sleep(1)
+        del self._watches[gone]
+        if gone not in self.curr_replicas:
+            for call in list(self._calls.pop(gone)):
+                call.cancel()

@@ -20,7 +20,8 @@ KEPT = []
 
 @pytest.fixture
 def other():
-    with ProcessPoolExecutor(1, get_context("spawn" if torch.cuda.is_available() else "fork")) as process:
+    (context := get_context("forkserver")).set_forkserver_preload(["torch", "pytest"])
+    with ProcessPoolExecutor(1, context) as process:
         yield lambda function, *arguments: process.submit(function, *arguments).result()
 
 
