@@ -190,8 +190,8 @@ async def overload(trial: Trial) -> bool:
     refused = [answer for answer in answers if answer.status != 200]
     median, worst = 1000 * np.percentile([answer.ended - answer.sent for answer in refused] or [0], [50, 99])
     print(f"peak {first:.2f} and {second:.2f} requests a second. Sent {len(flood) / trial.seconds:.1f} a second")
-    share = 2 * held / (first + second)
-    print(f"served {held:.2f} a second, {share:.0%} of the peak. Answers {tally(answers)}")
+    share = held / max(first, second)
+    print(f"served {held:.2f} a second, {share:.0%} of the higher peak. Answers {tally(answers)}")
     print(f"a refusal took {median:.0f} ms, and {worst:.0f} ms at p99")
     return share >= 0.9 and all(
         (each.status, each.text) == (429, "rate_limit_exceeded") and "Retry-After" in each.headers for each in refused

@@ -19,6 +19,7 @@ from urllib.request import ProxyHandler, build_opener
 import aiohttp
 import ray
 from ray import serve
+from ray._raylet import Config  # type: ignore[attr-defined]
 from ray.cluster_utils import Cluster
 from ray.serve.context import _get_global_client
 from ray.serve.schema import ReplicaDetails, ServeInstanceDetails
@@ -81,7 +82,8 @@ class Rig:
 
     def idle(self) -> bool:
         """Whether no slot is in use and nothing is queued."""
-        return not self.metric("rayscribe_cache_used_slots", "stage") + self.metric("rayscribe_queue_depth", "stage")
+        gauges = self.metric("rayscribe_(?:cache_used_slots|queue_depth)", "stage")
+        return dict(gauges) == dict.fromkeys(("ingress", "features", "encoder", "decoder"), 0)
 
     @asynccontextmanager
     async def client(self) -> AsyncIterator[Ask]:
@@ -120,6 +122,7 @@ def local_cluster(logs: bool = False, **head: Any) -> Iterator[Rig]:
         private.pop("RAYSCRIBE_API_KEY", None)
         own = {"RAY_AUTH_TOKEN": secrets.token_hex(32), "RAY_metrics_report_interval_ms": "1000"}
         with patch.dict(os.environ, private | PROXY_ENVIRONMENT | own, clear=True):
+            Config.initialize("")  # Or older versions of Ray keep what they read of the environment on import.
             head = {"num_cpus": os.cpu_count(), "num_gpus": 0, "object_store_memory": 1 << 30, **head}
             cluster = Cluster(
                 initialize_head=True, head_node_args=head | {"include_dashboard": False, "temp_dir": folder}
