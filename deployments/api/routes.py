@@ -11,6 +11,7 @@ from fastapi.security import HTTPBearer
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
+from deployments import page
 from deployments.api import bodies, reference, responses
 from deployments.api.forms import AudioForm
 from deployments.api.guard import Guard
@@ -66,6 +67,8 @@ def create_api(service: Service, settings: Settings, api_key: str | None) -> Fas
         redoc_url=None,
     )
     api.add_api_route("/docs", reference.page, include_in_schema=False)
+    for path, file in page.FILES.items():
+        api.add_route(path, file.get, include_in_schema=False)
     if api_key:
         api.add_middleware(Guard, key=api_key)
     # The dependency checks nothing. It puts the key in the description, which gives /docs its Authorize button.
