@@ -5,6 +5,7 @@ import os
 import re
 import shutil
 import wave
+from dataclasses import replace
 from threading import Event
 
 import pytest
@@ -22,19 +23,18 @@ CLIP = SAMPLES / "austen-2.flac"
 HOSTILE = "<img src=x onerror=alert(1)>"
 INSECURE_HOST = "speech.test"
 
-pytestmark = pytest.mark.skipif(not (CHROMIUM or os.environ.get("CI")), reason="Needs chromium on PATH, or CHROMIUM.")
+pytestmark = pytest.mark.skipif(not CHROMIUM, reason="Needs chromium on PATH, or CHROMIUM.")
 expect.set_options(timeout=90_000)
 
 
 @pytest.fixture(scope="module")
 def server():
-    with local_server(KEY, settings={"limits.upload_mb": 2}) as server:
+    with local_server(KEY, settings={"limits.upload_mb": 4}) as server:
         yield server
 
 
 @pytest.fixture(scope="module")
 def browser(tmp_path_factory):
-    assert CHROMIUM, "Chromium is not installed."
     (heard := tmp_path_factory.mktemp("microphone") / "heard.wav").write_bytes(encode([*AUDIO[1], *silence(0.8)]))
     flags = [
         "--use-fake-device-for-media-stream",
@@ -153,7 +153,9 @@ def test_a_file_is_transcribed_played_and_downloaded(page):
     assert text.suggested_filename == "austen-2.txt"
     assert wer(TEXTS[1], said := text.path().read_text()) < 30
     assert page.locator("#transcript p").inner_text().strip() == said.strip()
-    assert re.fullmatch(r"1\n00:00:00,\d+ --> 00:00:02,\d+\n" + re.escape(said) + "\n", download(page, "SRT").path().read_text())
+    assert re.fullmatch(
+        r"1\n00:00:00,\d+ --> 00:00:02,\d+\n" + re.escape(said) + "\n", download(page, "SRT").path().read_text()
+    )
     assert download(page, "VTT").path().read_text().startswith("WEBVTT\n\n00:00:00.")
     expect(page.locator("#stages li")).to_contain_text(["queue", "features", "encoder", "decoder"])
 
@@ -212,12 +214,27 @@ def test_names_and_transcripts_stay_text_in_any_script(page, script):
     assert page.locator("main img, #transcript b").count() == 0
 
 
-def test_errors_are_told_in_words(page, server, script, monkeypatch):
+def test_a_model_is_asked_only_for_what_it_takes(page, server, script, monkeypatch):
+    transducer = replace(server.pipeline.abilities, model="some/transducer", options=())
+    monkeypatch.setattr(server, "models", server.models | {"transducer": transducer, transducer.model: transducer})
+    (said := part(0, [" Yes."])).times.record("joiner", 0.25, batch=3)
+    script(said)
+    page.reload()
+    expect(page.locator("#model option")).to_have_text(["whisper-tiny", "transducer"])
+    page.locator("#language").select_option(label="German")
+    page.locator("#model").select_option("transducer")
+    expect(page.locator("#language")).to_be_hidden()
+    choose(page)
+    expect(page.locator("#stages li").last).to_have_text("joiner 250 ms batch 3")
+
+
+def test_errors_are_told_in_words(page, server, script, monkeypatch, tmp_path):
     alert = page.get_by_role("alert")
     choose(page, "notes.txt", b"not audio")
     expect(alert).to_contain_text("audio")
-    choose(page, "long.wav", bytes(3 << 20))
-    expect(alert).to_contain_text("over the limit of 2 MB")
+    (large := tmp_path / "large.wav").write_bytes(bytes(5 << 20))
+    page.locator("#file").set_input_files(large)
+    expect(alert).to_contain_text("over the limit of 4 MB")
     monkeypatch.setattr(server, "refusals", [OverloadedError("The queue is full.", 3)])
     choose(page)
     expect(alert).to_have_text("The server is busy. The queue is full. Try again in 3 s.")

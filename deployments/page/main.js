@@ -119,6 +119,7 @@ async function transcribe() {
       },
     });
     isUnsaved = false;
+    complain();
     $("transcript").lang = languageCode(done.language);
     showSummary(file.name, done, performance.now() - start);
     enter("idle");
@@ -196,7 +197,8 @@ document.ondrop = (event) => {
   event.preventDefault();
   document.body.classList.remove("dragging");
   const { files } = event.dataTransfer;
-  if (state !== "idle") complain("Stop or cancel the recording at hand first.");
+  if (!files.length) return;
+  if (state !== "idle") complain("One recording at a time. Stop or cancel this one first.");
   else if (files.length > 1) complain("Drop one file at a time. For many, use the command rayscribe transcribe.");
   else open(files[0]);
 };
