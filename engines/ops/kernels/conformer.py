@@ -4,7 +4,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-_TILE = {"BLOCK": 64, "num_warps": 4, "num_stages": 1}
+_TILE = {"BLOCK": 32, "num_warps": 2, "num_stages": 2}
+"""The quickest of nine on an H200."""
 
 
 @triton.jit
