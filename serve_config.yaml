@@ -10,9 +10,10 @@ http_options:
 logging_config:
   enable_access_log: false
 
-controller_options:  # These reach Serve's HTTP proxy, and cut its work for each upload.
+controller_options:  # These reach Serve's HTTP proxy. They screen request ids, and cut its work for each upload.
   runtime_env:
     env_vars:
+      RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH: deployments.proxy.middleware
       RAY_SERVE_PROXY_USE_GRPC: "1"
       RAY_SERVE_REPLICA_GRPC_MAX_MESSAGE_LENGTH: "2000000000"
       RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP: "0"

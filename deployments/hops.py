@@ -6,6 +6,7 @@ from typing import Any
 
 from ray.serve.handle import DeploymentHandle
 
+from deployments.privacy import SCREEN
 from deployments.retries import Attempts, Retries
 from engines.settings import Settings
 
@@ -26,7 +27,9 @@ REPLICA_ENVIRONMENT = _TRANSPORT | {
     "MALLOC_TRIM_THRESHOLD_": str(64 << 20),
 }
 
-PROXY_ENVIRONMENT = _TRANSPORT | {"RAY_SERVE_PROXY_USE_GRPC": "1", "RAY_max_direct_call_object_size": "1000000"}
+PROXY_ENVIRONMENT = (
+    _TRANSPORT | SCREEN | {"RAY_SERVE_PROXY_USE_GRPC": "1", "RAY_max_direct_call_object_size": "1000000"}
+)
 """Serve's proxy starts before the builder runs, so a config has to give it these, as `controller_options`."""
 
 

@@ -141,7 +141,7 @@ def main(config: Path, metrics_port: int) -> None:
         signal.signal(ending, signal.default_int_handler)
     try:
         with serving(config, metrics_port=metrics_port) as server:
-            print(f"\nRayscribe is ready at {server.url} (API reference: {server.url}/docs)")
+            print(f"\nRayscribe is ready at {server.url} (the web page; the API reference is at /docs)")
             print(f"Metrics: {server.metrics_url}\n", flush=True)
             sys.exit(server.process.wait())
     except ConfigError as error:

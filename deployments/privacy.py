@@ -6,11 +6,12 @@ from typing import Any
 import ray
 from grpc.aio._server import Server  # type: ignore[import-untyped]
 
-ENVIRONMENT = {
+SCREEN = {"RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH": "deployments.proxy.middleware"}
+
+ENVIRONMENT = SCREEN | {
     "HF_HUB_DISABLE_TELEMETRY": "1",
     "RAY_AUTH_MODE": "token",
     "RAY_AUTH_SKIP_METRICS": "1",  # Or Prometheus would need the token, with which one can run code.
-    "RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH": "deployments.proxy.middleware",
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_USAGE_STATS_REPORT_URL": "none",  # Or `ray start` would report that reports are off.
 }

@@ -6,11 +6,13 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import snapshot_download
+from huggingface_hub import constants, snapshot_download
 from safetensors import SafetensorError, safe_open
 from tqdm.asyncio import tqdm
 
 from engines.errors import ConfigError
+
+constants.HF_HUB_DISABLE_TELEMETRY = True
 
 _LAYOUT: dict[str, Any] = {"prefix": "Downloading the model", "bar_format": None, "ncols": 100}
 
