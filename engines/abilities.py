@@ -27,8 +27,8 @@ class Abilities:
     def check(self, options: Options) -> None:
         if options.task == "translate" and not self.translates:
             raise InputError(
-                f"{self.model} was not trained to translate. Start the server with the `model` setting "
-                "naming one that was, such as openai/whisper-large-v3.",
+                f"{self.model} was not trained to translate. Use one that was, by the server's `model` or `models` "
+                "setting, such as openai/whisper-large-v3.",
                 "model",
             )
         used: dict[Option, object] = {

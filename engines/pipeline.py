@@ -31,7 +31,7 @@ _MISSED_SPEECH = 1.2
 _MOST_EXTRA_PASSES = 4
 
 _request: ContextVar[object] = ContextVar("request", default=None)
-"""Tells whose window a task is working on."""
+"""Tells whose window a task is working on. A live window has no such mates."""
 
 
 class Pipeline:
@@ -174,7 +174,7 @@ class Pipeline:
         start, samples = time.perf_counter(), window.levelled()
         speech_end = float(np.flatnonzero(window.speech).max(initial=0) * FRAME_SECONDS)
         job = Job(options, window.seconds, speech_end, doubtful, zlib.crc32(samples[::64].tobytes()), language)
-        await self._room.acquire(_request.get())
+        await self._room.acquire(_request.get() or object())
         try:
             decoded = await self._stages(samples, job)
         finally:

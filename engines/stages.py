@@ -16,6 +16,7 @@ from engines.device import Stream, dtype_of, mark, open_device
 from engines.family import Family
 from engines.health import Health
 from engines.layouts import Layout, Packed
+from engines.ops.threads import side_by_side
 from engines.runtimes.encoders import serving_encoder
 from engines.settings import Settings
 from engines.timing import StageTimes
@@ -122,9 +123,18 @@ class BatchStage(Generic[Item]):
         return tensors, times, self._latest
 
 
+def _apart_in_int8(
+    compute: Callable[[Sequence[Item]], Sequence[Tensor]], settings: Settings
+) -> Callable[[Sequence[Item]], Sequence[Tensor]]:
+    """Rounding magnifies the last bit, which batch mates can change. And int8's kernels have one thread each."""
+    if settings.precision != "int8":
+        return compute
+    return lambda items: side_by_side(lambda item: compute([item])[0], items)
+
+
 def feature_stage(family: Family, settings: Settings) -> BatchStage[np.ndarray]:
     device = open_device(settings.device if settings.features.gpu else "cpu")
-    extract = family.feature_extractor(device, dtype_of(settings))
+    extract = _apart_in_int8(family.feature_extractor(device, dtype_of(settings)), settings)
     noise = np.random.default_rng(0).standard_normal(family.window_samples, np.float32) / 100
     return BatchStage("features", extract, family.layout, device, noise, settings.features.batch_size)
 
@@ -137,7 +147,7 @@ def encoder_stage(family: Family, settings: Settings) -> BatchStage[Tensor]:
 
     device, layout, encoder = open_device(settings.device), family.layout, serving_encoder(family, settings)
     blank = torch.ones(layout.shape, dtype=dtype_of(settings))
-    return BatchStage("encoder", encode, layout, device, blank, settings.encoder.batch_size)
+    return BatchStage("encoder", _apart_in_int8(encode, settings), layout, device, blank, settings.encoder.batch_size)
 
 
 async def unwrap(result: Output | Exception) -> Output:

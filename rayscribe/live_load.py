@@ -19,7 +19,8 @@ from rayscribe.targets import ServerError, api_key, api_url
 _RATE = 24_000
 _CHUNK_SECONDS = 0.1
 _SILENCE_SECONDS = 0.5
-"""The server's default pause, which has passed by the time that it tells of a turn's end."""
+"""The pause that has passed by the time that the server tells of a turn's end."""
+_PATIENCE = 300
 _STARTS_OVER = 5
 """Seconds over which the streams begin."""
 
@@ -39,11 +40,13 @@ class LiveLoad:
 
     def __init__(self, url: str, transcription: Mapping[str, Any], recordings: Sequence[np.ndarray]) -> None:
         self._url, self._recordings = url, list(map(appends, recordings))
-        self._session = {"type": "transcription", "audio": {"input": {"transcription": dict(transcription)}}}
+        turns = {"type": "server_vad", "silence_duration_ms": round(_SILENCE_SECONDS * 1000)}
+        given = {"transcription": dict(transcription), "turn_detection": turns}
+        self._session = {"type": "transcription", "audio": {"input": given}}
         self.gaps: list[float] = []
         """Seconds of speech from a turn's start or a delta to the next delta or the turn's end."""
         self.finals: list[float] = []
-        """From speech_stopped to the completed transcript."""
+        """From the end of a turn that has words to its completed transcript."""
         self.detections: list[float] = []
         """From when a turn's last audio was due to be sent to speech_stopped."""
         self.heard: list[tuple[list[int], str]] = []
@@ -85,7 +88,10 @@ class LiveLoad:
             async with http.ws_connect(f"{api_url(self._url)}/realtime") as socket:
                 start, speaking = time.perf_counter(), asyncio.create_task(speak())
                 try:
-                    return await self._listen(socket, start)
+                    seconds = sum(len(self._recordings[number]) for number in played) * _CHUNK_SECONDS
+                    return await asyncio.wait_for(self._listen(socket, start), seconds + _PATIENCE)
+                except TimeoutError:
+                    raise ServerError(f"No last transcript {_PATIENCE} s after the audio.") from None
                 finally:
                     speaking.cancel()
         except (aiohttp.ClientError, ValueError) as error:
@@ -110,8 +116,9 @@ class LiveLoad:
                 case "committed":
                     waiting[item] = now
                 case "completed":
-                    self.finals.append(now - waiting.pop(item))
                     texts.append(event["transcript"])
+                    self.finals += [now - waiting[item]] * bool(texts[-1])
+                    del waiting[item]
                 case "cleared":
                     is_all_heard = True
                 case "error" | "failed" if event["error"]["code"] != "input_audio_buffer_commit_empty":

@@ -154,6 +154,7 @@ def test_a_bad_update_is_refused_by_name_and_changes_nothing(session, input, nam
 def test_bad_messages_get_errors_and_the_session_goes_on(session):
     append = {"type": "input_audio_buffer.append"}
     bad = [[], {}, {"type": "response.create"}, {"type": "session.update"}, append, append | {"audio": "é!"}]
+    bad += [{"event_id": "\ud83d"}, {"type": "session.update", "session": {"\ud83d": 1}}]
     for message in ("{", "[" * 100_000, *map(json.dumps, bad)):
         session.socket.send_text(message)
         assert session.until("error")[0].error.type == "invalid_request_error"
@@ -196,6 +197,22 @@ def test_a_turn_that_fails_says_so_and_the_next_is_transcribed(session, service,
     assert wer(TEXTS[4], session.until("failed", "completed")[-1].transcript) < 15
 
 
+def test_a_failure_ends_a_turn_that_only_a_commit_would(session, service):
+    async def unavailable(*_):
+        raise UnavailableError("The Encoder has no replica.")
+
+    service.transcriber("").transcribe = unavailable
+    session.update(turn_detection=None)
+    session.speak(np.r_[AUDIO[4], silence(3)])
+    assert [event.kind for event in session.until("failed")] == ["committed", "added", "failed"]
+
+
+def test_an_idle_session_gives_up_its_place(session, monkeypatch):
+    monkeypatch.setattr(realtime, "_IDLE_SECONDS", 0.01)
+    session.update()
+    assert "No message" in session.until("error")[0].error.message
+
+
 def test_speech_is_scored_alike_however_it_is_cut_up_and_whoever_else_is_speaking():
     async def scores(samples, size):
         listener = Listener(detector)
@@ -225,3 +242,6 @@ def test_a_draft_gives_only_words_that_are_sure_and_never_one_twice():
     assert words.from_draft(*spoken("won two three? four five six", 3), False).text == ""
     assert words.from_draft(*spoken("won two three? four five six seven", 3.5), False).text == "three four five six"
     assert words.from_final(*spoken("one too three four five six seven", 4)).text == "seven"
+
+    moved = Segment(3, 4, (), (Word(3.3, 3.5, (Token(0, b" seven", 0),)), Word(3.5, 4, (Token(0, b" eight", 0),))))
+    assert words.from_final(Window(52_000, silence(1), np.zeros(0)), [moved]).text == "eight", "cut inside a word"

@@ -16,6 +16,7 @@ from engines.families import open_family
 from engines.layouts import Packed, clip_numbers
 from engines.options import Job, Options
 from engines.runtimes import encoders
+from engines.stages import encoder_stage, feature_stage
 from engines.transcript import Transcript
 
 SMALL = {"num_hidden_layers": 2, "hidden_size": 64, "intermediate_size": 128, "subsampling_conv_channels": 8}
@@ -73,6 +74,17 @@ def test_clips_that_queue_for_slots_or_lose_a_neighbour_decode_as_they_do_alone_
     assert [each.text for each in results] == [each.text for each in expected]
     assert [word.start for word in results[-1].words] == [word.start for word in expected[-1].words]
     assert len({each.text for each in results}) > 20
+
+
+def test_in_int8_batch_mates_change_no_bit_of_the_encoders_output(model):
+    settings = local_settings({"model": model, "device": "cpu", "precision": "int8"})
+    features, encoder = (stage(open_family(settings), settings) for stage in (feature_stage, encoder_stage))
+
+    async def states(clips):
+        return [output.tensor for output in await encoder([output.tensor for output in await features(clips)])]
+
+    for clip, together in zip(CLIPS, asyncio.run(states(CLIPS)), strict=True):
+        assert torch.equal(together, asyncio.run(states([clip]))[0])
 
 
 def test_a_model_that_never_moves_on_is_made_to(tmp_path):

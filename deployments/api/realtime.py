@@ -10,6 +10,7 @@ from contextlib import AbstractContextManager, ExitStack, suppress
 from itertools import count
 from typing import Any
 
+import numpy as np
 from starlette.websockets import WebSocket, WebSocketDisconnect
 
 from deployments import metrics
@@ -28,6 +29,9 @@ Choose = Callable[[Transcription], Transcriber]
 _MOST_WAITING_BYTES = 32 << 20
 """Of messages that have come and are yet to be dealt with: over 8 minutes of 24 kHz PCM."""
 _BYTES_A_MESSAGE = 100
+_MOST_JOINED_APPENDS = 64
+_IDLE_SECONDS = 600
+_FLOODED = "Audio came far faster than it could be transcribed, and the rest was not taken. Send it as a file."
 _TEXT = "conversation.item.input_audio_transcription"
 _TRY_AGAIN_LATER, _POLICY_VIOLATION = 1013, 1008
 
@@ -43,8 +47,9 @@ class Events:
         self._previous: str | None = None
 
     async def send(self, type: str, **fields: Any) -> None:
+        event = json.dumps({"type": type, "event_id": f"event_{self.id}_{next(self._numbers)}", **fields})
         with suppress(WebSocketDisconnect, RuntimeError):  # The client has left, as the reader will find.
-            await self._socket.send_json({"type": type, "event_id": f"event_{self.id}_{next(self._numbers)}", **fields})
+            await self._socket.send_text(event)
 
     async def error(self, error: Exception, event_id: object = None) -> None:
         cause = {"event_id": event_id if isinstance(event_id, str) else None}
@@ -92,8 +97,9 @@ class Connection:
         self._events = Events(socket)
         self._session = Session(id=f"sess_{self._events.id}")
         self._decode = self._session.audio.input.format.decoder()
-        self._inbox: asyncio.Queue[str | bytes | None] = asyncio.Queue()
+        self._inbox: asyncio.Queue[str | bytes | Exception] = asyncio.Queue()
         self._waiting_bytes = 0
+        self._unheard: list[np.ndarray] = []
 
     async def run(self, place: AbstractContextManager[object], detector: Detector) -> None:
         await self._socket.accept("realtime" if "realtime" in self._socket.scope.get("subprotocols", []) else None)
@@ -105,8 +111,7 @@ class Connection:
             except (InputError, OverloadedError) as error:
                 if isinstance(error, OverloadedError):
                     metrics.count_refusal(metrics.NO_MODEL, "overloaded")
-                await self._events.error(error)
-                await self._socket.close(_POLICY_VIOLATION if isinstance(error, InputError) else _TRY_AGAIN_LATER)
+                await self._refuse(error)
                 return
             await self._events.send("session.created", session=self._session.model_dump())
             try:
@@ -122,28 +127,49 @@ class Connection:
             if not is_full:  # Once it has been, nothing more is taken, so that the audio has no hole.
                 data = message.get("text") or message.get("bytes") or ""
                 self._waiting_bytes += len(data) + _BYTES_A_MESSAGE
-                self._inbox.put_nowait(None if (is_full := self._waiting_bytes > _MOST_WAITING_BYTES) else data)
+                is_full = self._waiting_bytes > _MOST_WAITING_BYTES
+                self._inbox.put_nowait(OverloadedError(_FLOODED) if is_full else data)
         raise WebSocketDisconnect
 
     async def _answer(self, conversation: Conversation) -> None:
-        while (data := await self._inbox.get()) is not None:
+        while not isinstance(data := await self._next(), Exception):
             self._waiting_bytes -= len(data) + _BYTES_A_MESSAGE
             event: dict[str, Any] = {}
             try:
                 await self._obey(event := _parsed(data), conversation)
             except InputError as error:
                 await self._events.error(error, event.get("event_id"))
-        await conversation.commit()
-        await conversation.finished()
-        why = "Audio came far faster than it could be transcribed, and the rest was not taken. Send it as a file."
-        await self._events.error(OverloadedError(why))
-        await self._socket.close(_TRY_AGAIN_LATER)
+            if self._inbox.empty() or len(self._unheard) >= _MOST_JOINED_APPENDS:
+                await self._pass_on(conversation)
+        await self._pass_on(conversation)
+        await conversation.finish()
+        await self._refuse(data)
         raise WebSocketDisconnect
 
+    async def _next(self) -> str | bytes | Exception:
+        """A message, or why the session is to end."""
+        try:
+            async with asyncio.timeout(_IDLE_SECONDS):
+                return await self._inbox.get()
+        except TimeoutError:
+            return InputError(f"No message has come for {_IDLE_SECONDS} s.")
+
+    async def _refuse(self, error: Exception) -> None:
+        await self._events.error(error)
+        await self._socket.close(_POLICY_VIOLATION if isinstance(error, InputError) else _TRY_AGAIN_LATER)
+
+    async def _pass_on(self, conversation: Conversation) -> None:
+        """Appends that have queued up go as one, or a client that sends 20 ms at a time could never catch up."""
+        if self._unheard:
+            samples, self._unheard = np.concatenate(self._unheard), []
+            await conversation.append(samples)
+
     async def _obey(self, event: dict[str, Any], conversation: Conversation) -> None:
+        if event.get("type") == "input_audio_buffer.append":
+            self._unheard.append(self._decode(_audio_of(event)))
+            return
+        await self._pass_on(conversation)
         match event.get("type"):
-            case "input_audio_buffer.append":
-                await conversation.append(self._decode(_audio_of(event)))
             case "input_audio_buffer.commit":
                 if not await conversation.commit():
                     raise EmptyCommitError("There has been no audio since the last commit.")

@@ -1,7 +1,7 @@
 """A live session's settings, in the shape of OpenAI's `session.update`. Each is honoured, or refused by name."""
 
 from collections.abc import Mapping
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
@@ -12,6 +12,9 @@ from engines.live.samples import Codec, SampleDecoder
 from engines.options import Chunking, Options
 
 _CODECS: dict[str, Codec] = {"audio/pcm": "pcm_s16le", "audio/pcmu": "pcm_mulaw", "audio/pcma": "pcm_alaw"}
+
+Text = Annotated[str, Field(max_length=4096)]
+"""It travels with every draft, and the model reads far less."""
 
 
 class Part(BaseModel):
@@ -30,8 +33,8 @@ class Transcription(Part):
     model: str = DEFAULT_MODEL
     language: str | None = None
     languages: list[str] | None = None
-    prompt: str | None = None
-    keywords: list[str] | None = None
+    prompt: Text | None = None
+    keywords: list[Text] | None = Field(default=None, max_length=100)
 
     def options(self) -> Options:
         return Fields.checked(self.model_dump(exclude_none=True)).options("transcribe")

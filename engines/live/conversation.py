@@ -63,12 +63,13 @@ class Conversation:
 
     async def commit(self) -> bool:
         """End the turn here. False if there has been no audio since the last."""
+        had_audio = bool(self._turn or self._before)
         if len(rest := self._listener.take_rest()):
             await self._hear(rest, float(self._speech_frames > 0))
-        if not (self._turn or self._before):
-            return False
-        await self._close(self._turn or await self._open())
-        return True
+        if self._before:
+            await self._open()
+        await self._close()
+        return had_audio or len(rest) > 0
 
     def clear(self) -> None:
         self._samples += len(self._listener.take_rest())
@@ -77,9 +78,10 @@ class Conversation:
             self._unfinished.pop().cancel()
         self._turn, self._announced, self._speech_frames = None, False, 0
 
-    async def finished(self) -> None:
-        """Wait for the transcripts of the turns that have ended."""
-        self.clear()
+    async def finish(self) -> None:
+        """End the turn, if there is one, and wait for all transcripts."""
+        if self._turn:
+            await self.commit()
         await asyncio.gather(*self._unfinished)
 
     async def _hear(self, frame: np.ndarray, probability: float) -> None:
@@ -92,7 +94,7 @@ class Conversation:
         if self._turn:
             await self._turn.hear(frame, probability)
             if rules and self._quiet_frames * FRAME_SECONDS >= rules.silence:
-                await self._close(self._turn)
+                await self._close()
             return
 
         self._before.append((frame, probability))
@@ -104,24 +106,26 @@ class Conversation:
         if self._announced or not rules:
             await self._open()
 
-    async def _open(self) -> Turn:
+    async def _open(self) -> None:
         while self._unfinished and (self._unfinished[0].done() or len(self._unfinished) >= _MOST_WAITING_TURNS):
             await self._unfinished.popleft()
         options, rules = self.setup.options, self.setup.turns
         options = replace(options, chunking=Chunking(rules.threshold)) if rules else options
-        self._number, self._turn = self._number + 1, Turn(self.setup.transcriber, options)
-        transcribing = self._transcribe(self._number, self._turn, list(self._unfinished))
+        self._number += 1
+        self._turn = turn = Turn(self.setup.transcriber, options)
+        transcribing = self._transcribe(self._number, turn, list(self._unfinished))
         self._unfinished.append(self._tasks.create_task(transcribing))
         while self._before:
-            await self._turn.hear(*self._before.popleft())
-        return self._turn
+            await turn.hear(*self._before.popleft())
 
-    async def _close(self, turn: Turn) -> None:
-        if self._announced:
-            await self._audience.stopped(self._number, self._samples / RATE)
-        await self._audience.committed(self._number)
-        turn.end()
+    async def _close(self) -> None:
+        turn, number, announced = self._turn, self._number, self._announced
         self._turn, self._announced, self._speech_frames = None, False, 0
+        if announced:
+            await self._audience.stopped(number, self._samples / RATE)
+        if turn:
+            await self._audience.committed(number)
+            turn.end()
 
     async def _transcribe(self, number: int, turn: Turn, earlier: list[asyncio.Task[None]]) -> None:
         if earlier:
@@ -131,6 +135,8 @@ class Conversation:
                 async for delta in deltas:
                     await self._audience.delta(number, delta, len(delta.segments) == len(turn.transcript.segments))
         except Exception as error:
+            if self._turn is turn:
+                await self._close()  # So that the audio that follows has a turn of its own.
             await self._audience.failed(number, error)
         else:
             self._language = next(iter(turn.transcript.languages), self._language)

@@ -36,9 +36,7 @@ class Words:
 
     def _new(self, window: Window, segments: Sequence[Segment]) -> list[Segment]:
         latest = self.sent.segments[-seams.MATCHED_WORDS :]
-        return (
-            seams.after(segments, latest) if latest and latest[-1].words[-1].start >= window.start else list(segments)
-        )
+        return seams.after(segments, latest) if latest and latest[-1].words[-1].end > window.start else list(segments)
 
     def _send(self, segments: list[Segment]) -> Transcript:
         self.sent.segments += segments

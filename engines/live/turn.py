@@ -5,6 +5,7 @@ import time
 from collections.abc import AsyncGenerator, Awaitable, Callable
 from contextlib import suppress
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -59,7 +60,8 @@ class Turn:
         self._words = Words()
         self._due, self._room = asyncio.Event(), asyncio.Event()
         self._drafting: asyncio.Task[Transcript] | None = None
-        self._ended = self._over = False
+        self._ended: asyncio.Future[None] = asyncio.Future()
+        self._over = False
         # Seconds into the turn.
         self._heard = self._last_speech = self._last_words = self._settled = 0.0
         self._next_pass = transcriber.interval
@@ -88,10 +90,9 @@ class Turn:
             await self._room.wait()
 
     def end(self) -> None:
-        self._ended = True
+        if not self._ended.done():
+            self._ended.set_result(None)
         self._due.set()
-        if self._drafting:
-            self._drafting.cancel()
 
     async def deltas(self, language: str | None) -> AsyncGenerator[Transcript, None]:
         """`language` is the one heard in earlier turns."""
@@ -100,7 +101,7 @@ class Turn:
             while not ended:
                 await self._due.wait()
                 self._feed()
-                ended, edge, windows, self._cut = self._ended, self._heard, self._cut + self._cutter.rest(), []
+                ended, edge, windows, self._cut = self._ended.done(), self._heard, self._cut + self._cutter.rest(), []
                 self._next_pass = edge + self._transcriber.interval
                 self._due.clear()
                 self._room.set()
@@ -113,7 +114,8 @@ class Turn:
         finally:
             self._over = True
             self._room.set()
-            self.end()
+            if self._drafting:
+                self._drafting.cancel()
 
     def _feed(self) -> None:
         if self._frames:
@@ -129,11 +131,13 @@ class Turn:
         return self._words.from_final(window, final.segments)
 
     async def _draft(self, window: Window, language: str | None) -> Transcript:
-        if self._ended:
+        """The final pass neither waits for a draft nor cancels it, since Serve would cancel both."""
+        if self._ended.done():
             return Transcript()
         self._drafting = asyncio.create_task(self._transcriber.draft(window, self._options, language))
-        await asyncio.wait([self._drafting])
-        if self._drafting.cancelled():
+        either: list[asyncio.Future[Any]] = [self._drafting, self._ended]
+        await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
+        if self._ended.done():
             return Transcript()
         deadline = self._last_words + _LONGEST_INTERVAL
         delta = self._words.from_draft(window, self._drafting.result().segments, window.end > deadline - _SOON)

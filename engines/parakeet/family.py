@@ -45,7 +45,9 @@ class Parakeet(Family):
         if not window.doubtful:
             speech = window.speech_between(window.start, window.end)
             for before, after in _TIGHT_MARGINS:
-                yield window.between(speech[0] - before, speech[-1] + FRAME_SECONDS + after)
+                tight = window.between(speech[0] - before, speech[-1] + FRAME_SECONDS + after)
+                if tight.seconds < window.seconds:
+                    yield tight
 
     def feature_extractor(self, device: torch.device, dtype: torch.dtype) -> NormalisedLogMel:
         return NormalisedLogMel(self._checkpoint.shape.num_mel_bins, device, dtype)

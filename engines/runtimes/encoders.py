@@ -22,7 +22,6 @@ from engines.machine import FP8_CAPABILITY
 from engines.ops.fp8 import FP8
 from engines.ops.int8 import round_to_int8
 from engines.ops.linear import pack_linears
-from engines.ops.threads import side_by_side
 from engines.runtimes import tensorrt
 from engines.runtimes.differences import Difference, difference
 from engines.runtimes.graphed import graphed, in_parts
@@ -55,8 +54,6 @@ def serving_encoder(family: Family, settings: Settings) -> Encode:
         pack_linears(module, rows=1024)
         if settings.device == "cuda":
             return graphed(module, settings.encoder.batch_size, family.layout.shape)
-        if settings.precision == "int8":  # Its kernels have one thread each, and whole windows share the least.
-            return lambda features: torch.cat(side_by_side(module, features.split(1)))
         return module
     run = runner(family, settings, settings.encoder_backend, [OUTPUT])
     check(family, settings, run)
