@@ -4,7 +4,7 @@ import asyncio
 import logging
 import sys
 from collections.abc import Coroutine, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
@@ -12,7 +12,8 @@ from typing import Annotated, Any, TypeVar
 import typer
 from typer import Argument, Option
 
-from engines.errors import ConfigError, InputError
+from engines.errors import ConfigError, InputError, ServiceError
+from rayscribe.formats import Order
 from rayscribe.targets import ServerError, Target, open_target
 
 app = typer.Typer(help="Speech to text.", no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
@@ -30,37 +31,52 @@ Url = Annotated[
 Model = Annotated[str | None, Option(help="A hub name or a folder. With --url or --config, any name that it serves.")]
 Config = Annotated[Path | None, Option(help="A Serve config whose settings to use when the model runs here.")]
 BeamSize = Annotated[int, Option(help="Above 1, beam search.")]
+Wait = Annotated[float, Option(min=0, help="Seconds to wait for a server that has gone down.")]
 
 
 @app.command()
 def transcribe(
-    file: Annotated[Path, Argument(exists=True, dir_okay=False, help="Any audio or video file.")],
+    inputs: Annotated[
+        list[Path],
+        Argument(
+            exists=True, readable=False, allow_dash=True, help="Audio or video files, folders, or - for standard input."
+        ),
+    ],
     url: Url = None,
     model: Model = None,
     config: Config = None,
-    format: Annotated[Format, Option(help="What to print.")] = Format.text,
+    format: Annotated[list[Format] | None, Option("--format", "-f", help="May be repeated. By default text.")] = None,
+    output_dir: Annotated[
+        Path | None, Option("--output-dir", "-o", file_okay=False, help="Where files go. By default ./transcripts.")
+    ] = None,
+    overwrite: Annotated[
+        bool, Option("--overwrite", help="Redo finished outputs, and replace any file of the same name.")
+    ] = False,
     language: Annotated[str, Option(help="The spoken language. Detected if left out.")] = "",
     translate: Annotated[bool, Option("--translate", help="Translate into English.")] = False,
     prompt: Annotated[str, Option(help="Text that sets style and spelling.")] = "",
     keyword: Annotated[list[str] | None, Option(help="A word to expect. May be repeated.")] = None,
     beam_size: BeamSize = 1,
     words: Annotated[bool, Option("--words", help="Add word times to verbose_json.")] = False,
+    concurrency: Annotated[int, Option(min=1, help="Recordings under way at once.")] = 32,
+    wait: Wait = 600,
 ) -> None:
-    """Print a recording's transcript."""
-    fields = {
-        "response_format": format.value,
-        "language": language,
-        "prompt": prompt,
-        "keywords": keyword or [],
-        "beam_size": beam_size,
-        "timestamp_granularities": ["word"] if words else [],
-    }
+    """Print a recording's transcript, or write those of many into a folder. A rerun skips what is finished."""
+    from rayscribe import sources, transcription
 
-    async def run() -> str:
-        async with open_target(Target(url, model, config)) as target:
-            return await target.ask(file, fields, "translate" if translate else "transcribe")
-
-    print(_run(run()).removesuffix("\n"))
+    formats = list(dict.fromkeys(each.value for each in format or [Format.text]))
+    choices = {"language": language, "prompt": prompt, "keywords": keyword or [], "beam_size": beam_size}
+    target = Target(url, model, config, wait)
+    with _errors_as_one_line(), ExitStack() as spools:
+        order = Order(formats, "translate" if translate else "transcribe", choices, words)
+        found = sources.Found(inputs, spools)
+        if len(inputs) == len(formats) == 1 and not output_dir and not inputs[0].is_dir():
+            print(asyncio.run(transcription.transcript(target, found.sources[0], order)).removesuffix("\n"))
+            return
+        batch = transcription.Batch(found, order, output_dir or Path("transcripts"))
+        batch.run(target, concurrency, overwrite)
+    if batch.failed:
+        raise typer.Exit(1)
 
 
 @app.command("eval")
@@ -80,6 +96,7 @@ def evaluate(
     limit: Annotated[int | None, Option(min=1, help="Use only the first so many recordings.")] = None,
     subset: Annotated[str | None, Option(help="A Hugging Face data set's configuration.")] = None,
     split: Annotated[str, Option(help="A Hugging Face data set's split.")] = "test",
+    wait: Wait = 600,
 ) -> None:
     """Measure error rate and real-time factor. Writes recogs-NAME.txt, errs-NAME.txt and rtf-NAME.txt."""
     from rayscribe import corpora, evaluation, scoring
@@ -87,7 +104,7 @@ def evaluate(
     async def run() -> float:
         utterances = corpora.load(source, subset, split, limit)
         output_dir.mkdir(parents=True, exist_ok=True)
-        async with open_target(Target(url, model, config)) as target:
+        async with open_target(Target(url, model, config, wait)) as target:
             recognized = await evaluation.recognize(target, utterances, language, beam_size, batch_size, warmup)
         score = scoring.Score(recognized.pairs, metric.value)
         evaluation.write_reports(output_dir, name or corpora.name_of(source), score, recognized)
@@ -199,6 +216,6 @@ def _run(command: Coroutine[Any, Any, Result]) -> Result:
 def _errors_as_one_line() -> Iterator[None]:
     try:
         yield
-    except (ConfigError, InputError, OSError, ServerError) as error:
+    except (ConfigError, InputError, OSError, ServerError, ServiceError) as error:
         print(f"error: {error}", file=sys.stderr)
         raise typer.Exit(2) from None

@@ -1,7 +1,6 @@
 """Runs a corpus through a target, against the clock."""
 
 import asyncio
-import json
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -9,7 +8,7 @@ from pathlib import Path
 
 from tqdm.asyncio import tqdm
 
-from engines.errors import InputError
+from engines.errors import InputError, ServiceError
 from engines.languages import language_code
 from rayscribe.corpora import Utterance
 from rayscribe.scoring import Pair, Score
@@ -41,15 +40,15 @@ async def recognize(
     warmup: int,
 ) -> Recognized:
     room = asyncio.Semaphore(batch_size)
-    takes_language = "language" in await target.options()
+    takes_language = "language" in target.options
     given = language_code(language) if language not in (None, "auto") else None
 
     async def recognize_one(utterance: Utterance) -> tuple[Pair, float]:
         fields = {"language": language or (utterance.language if takes_language else ""), "beam_size": beam_size}
         async with room:
             try:
-                reply = json.loads(await target.ask(utterance.recording, fields, "transcribe"))
-            except (InputError, ServerError) as error:
+                reply = await target.ask(utterance.recording, fields, "transcribe", lambda _: None)
+            except (InputError, ServerError, ServiceError) as error:
                 raise InputError(f"{utterance.id}: {error}") from None
         spoken = given or utterance.language or next((heard["code"] for heard in reply["languages"]), "en")
         return Pair(utterance.id, utterance.text, reply["text"], spoken), reply["usage"]["seconds"]

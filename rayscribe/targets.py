@@ -1,8 +1,9 @@
 """Where a command's recordings go: to a server, or to the model in this process. Both answer alike."""
 
+import json
 import os
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractAsyncContextManager, asynccontextmanager, contextmanager
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
+from contextlib import AbstractAsyncContextManager, aclosing, asynccontextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,8 +12,11 @@ from engines.errors import ConfigError
 from engines.options import Task
 
 Recording = Path | bytes
-Ask = Callable[[Recording, Mapping[str, Any], Task], Awaitable[str]]
-"""From a recording and the API's fields to the API's response body."""
+Body = dict[str, Any]
+Reached = Callable[[float], None]
+"""Is told how many seconds of a recording have been transcribed."""
+Ask = Callable[[Recording, Mapping[str, Any], Task, Reached], Awaitable[Body]]
+"""From a recording and the API's fields to the API's `json` or `verbose_json`."""
 
 
 class ServerError(Exception):
@@ -24,12 +28,15 @@ class Target:
     url: str | None
     model: str | None
     config: Path | None
+    wait: float
+    """Seconds that a server may stay down, once it has answered."""
 
 
 @dataclass(frozen=True)
 class Connection:
     ask: Ask
-    options: Callable[[], Awaitable[Sequence[str]]]
+    checkpoint: str
+    options: Sequence[str]
     """Which the model takes of the fields that not every model does."""
 
 
@@ -38,68 +45,36 @@ def api_url(url: str) -> str:
 
 
 def api_key() -> str:
-    return os.environ.get("RAYSCRIBE_API_KEY") or "none"
+    return os.environ.get("RAYSCRIBE_API_KEY", "").strip() or "none"
 
 
 def open_target(target: Target) -> AbstractAsyncContextManager[Connection]:
-    if target.url and target.config:
+    if not target.url:
+        return _embedded(target.model, target.config)
+    if target.config:
         raise ConfigError("--config sets up a model that runs here, so it cannot go with --url.")
-    return _server(target.url, target.model) if target.url else _embedded(target.model, target.config)
+    from rayscribe.remote import connect
 
-
-@contextmanager
-def _as_server_errors(url: str) -> Iterator[None]:
-    import openai
-
-    try:
-        yield
-    except openai.APIConnectionError as error:
-        raise ServerError(f"No answer from {url}: {error.__cause__ or error}") from None
-    except openai.APIStatusError as error:
-        raise ServerError(
-            error.body["message"] if isinstance(error.body, dict) and "message" in error.body else error.message
-        ) from None
-
-
-@asynccontextmanager
-async def _server(url: str, model: str | None) -> AsyncIterator[Connection]:
-    import openai
-
-    async def ask(recording: Recording, fields: Mapping[str, Any], task: Task) -> str:
-        endpoint = client.audio.translations if task == "translate" else client.audio.transcriptions
-        with _as_server_errors(url):
-            response = await endpoint.with_raw_response.create(
-                file=recording, model=model or "whisper-1", extra_body=fields
-            )
-        return response.text
-
-    async def options() -> Sequence[str]:
-        with _as_server_errors(url):
-            return getattr(await client.models.retrieve(model or "whisper-1"), "options", ["language"])
-
-    timeout = openai.Timeout(None, connect=10)
-    async with openai.AsyncOpenAI(base_url=api_url(url), api_key=api_key(), timeout=timeout) as client:
-        yield Connection(ask, options)
+    return connect(target.url, target.model or "whisper-1", target.wait)
 
 
 @asynccontextmanager
 async def _embedded(model: str | None, config: Path | None) -> AsyncIterator[Connection]:
-    import numpy as np
-
     from deployments.api.forms import Fields
     from deployments.api.responses import render
     from deployments.config import chosen_settings
-    from engines.audio.container import Upload
     from engines.embedded import Embedded
+    from engines.transcript import Transcript
+    from rayscribe.media import as_upload
 
-    async def ask(recording: Recording, fields: Mapping[str, Any], task: Task) -> str:
-        checked = Fields.checked(fields)
+    async def ask(recording: Recording, fields: Mapping[str, Any], task: Task, reached: Reached) -> Body:
+        checked, whole = Fields.checked(fields), Transcript()
         options = checked.options(task)
-        data, name = (recording, "") if isinstance(recording, bytes) else (recording.read_bytes(), recording.name)
-        return render(await pipeline.transcribe(Upload(np.frombuffer(data, np.uint8), name), options), checked, options)
-
-    async def options() -> Sequence[str]:
-        return pipeline.abilities.options
+        async with aclosing(pipeline.stream(as_upload(recording), options)) as parts:
+            async for part in parts:
+                whole.extend(part)
+                reached(part.duration)
+        return json.loads(render(whole, checked, options))
 
     with Embedded(chosen_settings(config, model=model)) as pipeline:
-        yield Connection(ask, options)
+        yield Connection(ask, pipeline.abilities.model, pipeline.abilities.options)
