@@ -72,7 +72,9 @@ def test_no_two_recordings_share_an_output():
     put(*given)
     formats = ("json", "verbose_json")
     assert len(run(*given, formats=formats)) == len(given)
-    assert len({unicodedata.normalize("NFC", path.name.lower()) for path in Path("out").glob("[!.]*")}) == 2 * len(given)
+    assert len({unicodedata.normalize("NFC", path.name.lower()) for path in Path("out").glob("[!.]*")}) == 2 * len(
+        given
+    )
     assert run(*reversed(given), formats=formats) == []
 
 

@@ -122,7 +122,7 @@ def test_bad_files_are_reported_and_the_rest_go_on(server):
 
 def test_a_recording_that_changes_under_way_is_not_finished(server, monkeypatch):
     async def append(*request):
-        Path("in/a.flac").write_bytes(SHORT.read_bytes() + b"more")
+        os.truncate("in/a.flac", 1000)
         return await transcribe(*request)
 
     transcribe = server.transcribe
