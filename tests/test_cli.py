@@ -51,7 +51,7 @@ def test_turbo_refuses_to_translate_and_names_the_setting(tmp_path):
     model = save_random_model(tmp_path, "openai/whisper-tiny", decoder_layers=1)
     result = run_command("transcribe", CLIPS[1].recording, "--model", model, "--translate")
     assert result.exit_code == 2
-    assert "`model` setting" in result.stderr
+    assert "`model` or `models` setting" in result.stderr
 
 
 def test_eval_writes_reports_and_holds_to_a_maximum(tmp_path):
