@@ -7,6 +7,13 @@ hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, 
 hypothesis.settings.load_profile("seeded")
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """A file's tests share fixtures, and the test_server files a server, so each of those stays in one process."""
+    for item in items:
+        item.add_marker(pytest.mark.xdist_group("test_server" if "test_server" in item.path.stem else item.path.stem))
+
+
 @pytest.fixture(scope="session")
 def base():
     """whisper-base in fp32, on the GPU if there is one."""
