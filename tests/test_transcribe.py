@@ -208,3 +208,11 @@ def test_recordings_under_way_are_bounded_in_number_and_bytes(server, monkeypatc
     monkeypatch.setattr(transcription, "_MOST_BYTES", most_bytes)
     run_command("transcribe", "in", "--concurrency", 2)
     assert (len(seen), max(seen)) == (3, at_once)
+
+
+def test_a_ledger_as_it_was_first_released_still_vouches_for_its_outputs(server):
+    Path("transcripts/in").mkdir(parents=True)
+    shutil.copy(ROOT / "tests/stored/ledger.jsonl", "transcripts/.rayscribe.jsonl")
+    Path("transcripts/in/a.flac.txt").write_text("Corrected by the user.")
+    assert "2 transcribed, 1 already done, 0 failed" in run_command("transcribe", "in").stderr
+    assert Path("transcripts/in/a.flac.txt").read_text() == "Corrected by the user."
