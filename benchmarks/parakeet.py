@@ -24,6 +24,7 @@ from engines.audio.container import Upload
 from engines.embedded import Embedded, local_settings
 from engines.hub import fetch
 from engines.options import Job, Options
+from engines.parakeet.features import NormalisedLogMel
 from rayscribe import corpora
 from rayscribe.load import Load, Send, sender
 
@@ -68,15 +69,15 @@ def save_random_model(folder: Path, forced: bool = True, **encoder_changes: obje
 
 def transformers(run: Run) -> None:
     """At its best: sorted by length, from features that are already on the device, in the best of three batch sizes."""
-    from transformers import AutoFeatureExtractor, ParakeetForTDT
+    from transformers import ParakeetForTDT
 
     warnings.simplefilter("ignore")
     device, dtype = ("cuda", torch.float16) if run.on_gpu else ("cpu", torch.float32)
     model = ParakeetForTDT.from_pretrained(run.settings["model"], dtype=dtype).to(device).eval()
-    extract = AutoFeatureExtractor.from_pretrained(run.settings["model"])
-    features = [extract(clip, sampling_rate=RATE, return_tensors="pt").input_features[0, :-1] for clip in run.clips]
+    extract = NormalisedLogMel(model.config.encoder_config.num_mel_bins, torch.device(device), dtype)
+    features = [each[:, :-1] for each in extract(run.clips)]
     count, results = min(run.count, 2048), []
-    ordered = sorted(islice(cycle([each.to(device, dtype) for each in features]), count), key=len)
+    ordered = sorted(islice(cycle(features), count), key=len)
     for size in (128, 256, 512) if run.on_gpu else (8,):
         groups = [ordered[start : start + size] for start in range(0, count, size)]
         padded = [torch.nn.utils.rnn.pad_sequence(group, batch_first=True) for group in groups]
@@ -124,7 +125,7 @@ def served(run: Run) -> None:
 
 async def _from_files(contestant: str, run: Run, send: Send) -> None:
     uploads = [Upload(np.frombuffer(flac(clip), np.uint8)) for clip in run.clips]
-    count, clients = (run.count // 5, run.clients // 3) if run.on_gpu else (run.count, run.clients)
+    count, clients = (run.count // 5, run.clients // 6) if run.on_gpu else (run.count, run.clients)
     await Load(send, uploads, 2 * clients).from_clients(clients)
     load, alone = await Load(send, uploads, count).from_clients(clients), await Load(send, uploads, 9).from_clients(1)
     assert not load.failures, load.summary
@@ -148,7 +149,7 @@ def main(
     with TemporaryDirectory() as folder:
         if model == "random":
             settings["model"] = str(isolated(save_random_model, Path(folder)))
-        run = Run(settings, audio, clips or (20_000 if gpu else len(audio)), 768 if gpu else 8, gpu)
+        run = Run(settings, audio, clips or (20_000 if gpu else len(audio)), 1536 if gpu else 8, gpu)
         for contestant in only or CONTESTANTS:
             isolated(CONTESTANTS[contestant], run)
 
