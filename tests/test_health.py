@@ -57,7 +57,7 @@ def test_only_a_step_that_is_running_can_be_stuck(kind, monkeypatch):
         released.set()
         for output in await call:
             if kind == "batch":
-                output.computed.result()
+                await output.computed
 
     entered, released = threading.Event(), threading.Event()
     released.set()
