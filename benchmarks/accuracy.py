@@ -2,7 +2,6 @@
 
 import asyncio
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 from typing import Annotated
 
 import numpy as np
@@ -10,11 +9,11 @@ import typer
 from typer import Argument, Option
 
 from benchmarks.workload import WINDOW, flac, read
-from engines.audio.container import Upload
 from engines.embedded import Embedded, local_settings
 from engines.options import Options
 from rayscribe import corpora
 from rayscribe.corpora import Utterance
+from rayscribe.media import as_upload
 from rayscribe.scoring import Pair, Score
 
 
@@ -33,10 +32,9 @@ def joined(utterances: Sequence[Utterance]) -> Iterator[Utterance]:
 
 
 async def recognize(pipeline: Embedded, utterance: Utterance) -> Pair:
-    recording, language = utterance.recording, utterance.language or "en"
-    data = recording.read_bytes() if isinstance(recording, Path) else recording
+    language = utterance.language or "en"
     options = Options(languages=(language,) * ("language" in pipeline.abilities.options))
-    transcript = await pipeline.transcribe(Upload(np.frombuffer(data, np.uint8)), options)
+    transcript = await pipeline.transcribe(as_upload(utterance.recording), options)
     return Pair(utterance.id, utterance.text, transcript.text, language)
 
 

@@ -5,7 +5,6 @@ import json
 import os
 import re
 import secrets
-import socket
 import time
 from collections import Counter
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterator, Mapping
@@ -27,7 +26,7 @@ from ray.serve.schema import ReplicaDetails, ServeInstanceDetails
 from deployments import privacy
 from deployments.app import build
 from deployments.hops import PROXY_ENVIRONMENT
-from deployments.launch import private_environment
+from deployments.launch import free_port, private_environment
 
 ON_HEAD = {"node:__internal_head__": 0.001}
 _APP = "rayscribe"
@@ -116,8 +115,7 @@ def _read(status: int, kind: str, body: bytes) -> tuple[int, str]:
 @contextmanager
 def local_cluster(logs: bool = False, **head: Any) -> Iterator[Rig]:
     """`head` is what `ray.init` takes for a node, such as `num_gpus`."""
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+    port = free_port()
     with private_environment() as private, TemporaryDirectory(dir="/tmp", ignore_cleanup_errors=True) as folder:
         private.pop("RAYSCRIBE_API_KEY", None)
         own = {"RAY_AUTH_TOKEN": secrets.token_hex(32), "RAY_metrics_report_interval_ms": "1000"}

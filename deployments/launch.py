@@ -84,7 +84,7 @@ def serving(
     for name, address in (("http_options.port", (host, http.port)), ("the metrics port", (_LOOPBACK, metrics_port))):
         with suppress(OSError), socket.create_connection(address):
             raise ConfigError(f"{config}: {name} {address[1]} is in use")
-    metrics_port = metrics_port or _free_port()
+    metrics_port = metrics_port or free_port()
 
     with private_environment() as environment, NamedTemporaryFile("w", suffix=".yaml") as checked:
         environment.update(env or {})
@@ -109,7 +109,7 @@ def serving(
 def serving_settings(args: Mapping[str, Any], log: Any, env: Mapping[str, str] | None = None) -> Iterator[Server]:
     """The service with these settings, on a free port."""
     config = {
-        "http_options": {"port": _free_port()},
+        "http_options": {"port": free_port()},
         "logging_config": {"enable_access_log": False},
         "controller_options": {"runtime_env": {"env_vars": PROXY_ENVIRONMENT}},
         "applications": [{"name": "rayscribe", "import_path": BUILDER, "args": dict(args)}],
@@ -120,7 +120,7 @@ def serving_settings(args: Mapping[str, Any], log: Any, env: Mapping[str, str] |
             yield server
 
 
-def _free_port() -> int:
+def free_port() -> int:
     with socket.create_server((_LOOPBACK, 0)) as probe:
         return int(probe.getsockname()[1])
 

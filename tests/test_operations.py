@@ -3,7 +3,6 @@
 import ipaddress
 import json
 import re
-import socket
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -23,7 +22,7 @@ from speech import AUDIO, encode, silence
 from websockets.exceptions import InvalidStatus
 from websockets.sync.client import connect
 
-from deployments.launch import serving
+from deployments.launch import free_port, serving
 
 KEY = "key-that-no-log-may-hold"
 BEARER = {"Authorization": f"Bearer {KEY}"}
@@ -37,8 +36,7 @@ UUID = r"[0-9a-f-]{36}"
 def server():
     """All that it writes goes to one folder, whose path is short enough for Ray's sockets."""
     config = on_a_cpu(serve_config("rayservice.yaml"))
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        config["http_options"]["port"] = probe.getsockname()[1]
+    config["http_options"]["port"] = free_port()
     with TemporaryDirectory() as folder, open(Path(folder, "output.log"), "w") as log:
         (path := Path(folder, "config.yaml")).write_text(yaml.safe_dump(config))
         env = {

@@ -16,14 +16,15 @@ from starlette.websockets import WebSocket, WebSocketDisconnect
 from deployments import metrics
 from deployments.api import bodies
 from deployments.api.responses import problem_of
-from deployments.api.session import Session, Transcription
+from deployments.api.session import Session
 from engines.errors import EmptyCommitError, InputError, OverloadedError
 from engines.live.conversation import Conversation, Setup
 from engines.live.detector import Detector
 from engines.live.turn import Transcriber
+from engines.options import Options
 from engines.transcript import Transcript
 
-Choose = Callable[[Transcription], Transcriber]
+Choose = Callable[[str, Options], Transcriber]
 """Raises if the model is not served, or lacks an option."""
 
 _MOST_WAITING_BYTES = 32 << 20
@@ -186,7 +187,8 @@ class Connection:
         """All of the changes, or none."""
         session = self._session.updated(changes)
         given, turns = session.audio.input, session.audio.input.turn_detection
-        transcriber, options = self._choose(given.transcription), given.transcription.options()
+        options = given.transcription.options()
+        transcriber = self._choose(given.transcription.model, options)
         if given.format != self._session.audio.input.format:
             self._decode = given.format.decoder()
         self._session, self._events.logprobs = session, bool(session.include)

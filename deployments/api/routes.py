@@ -17,7 +17,6 @@ from deployments.api.forms import AudioForm
 from deployments.api.guard import Guard
 from deployments.api.outcome import Outcome
 from deployments.api.realtime import Connection
-from deployments.api.session import Transcription
 from deployments.api.uploads import Grow, declared_size, received
 from engines.abilities import Abilities
 from engines.audio.container import Upload
@@ -109,9 +108,9 @@ def create_api(service: Service, settings: Settings, api_key: str | None) -> Fas
         """Translate a recording into English."""
         return responses.Held(answer(request, "translate"))
 
-    def choose(transcription: Transcription) -> Transcriber:
-        find_model(transcription.model).check(transcription.options())
-        return service.transcriber(transcription.model)
+    def choose(model: str, options: Options) -> Transcriber:
+        find_model(model).check(options)
+        return service.transcriber(model)
 
     @api.websocket("/v1/realtime")
     async def realtime(socket: WebSocket) -> None:
