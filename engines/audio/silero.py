@@ -4,81 +4,102 @@ Its convolutions see only four steps a frame, which runtimes handle badly. As on
 over all frames, they take a quarter of the time.
 """
 
+from collections import defaultdict
 from collections.abc import Sequence
 from importlib.metadata import distribution
+from typing import Any
 
 import numpy as np
 import torch
-from safetensors.torch import load_file
-from torch import Tensor, nn
-from torch.nn.utils.rnn import pack_sequence, pad_packed_sequence
+from safetensors.numpy import load_file
 
-from engines.ops.linear import pack_linears
+from engines.ops.ort import Kernel
 
 State = np.ndarray | None
 
-_FRESH = np.zeros((2, 1, 128), np.float32)
+_FRESH = np.zeros((2, 128), np.float32)
 _FFT_SIZE = 256
+_STEPS = 4
 _STRIDES = {"conv1": 1, "conv2": 2, "conv3": 2, "conv4": 1}
 
+_GRAPH = """
+silero (float[M, 516] spectra, int64[3] shape, float[1, N, 128] h, float[1, N, 128] c)
+=> (float[T, 1, N, 1] speech, float[1, N, 128] last_h, float[1, N, 128] last_c) {{
+    {convolutions}
+    encoded = Reshape(conv4, shape)
+    outputs, last_h, last_c = LSTM<hidden_size = 128>(encoded, inputs, recurrent, biases, "", h, c)
+    positive = Relu(outputs)
+    product = MatMul(positive, verdict)
+    logits = Add(product, verdict_bias)
+    speech = Sigmoid(logits)
+}}"""
 
-class _Convolution(nn.Module):
-    """Three steps wide, padded, and with a ReLU, on inputs that are flattened step by step."""
+_STEP = """
+    {step}_seen = Slice({source}, {step}_first, {step}_stop, columns)
+    {step} = com.microsoft.FusedGemm<activation = "Relu">({step}_seen, {step}_taps, {name}_bias)
+"""
 
-    def __init__(self, weight: Tensor, bias: Tensor, steps: int, stride: int) -> None:
-        super().__init__()
-        self._columns, self._products = [], nn.ModuleList()
-        for middle in range(0, steps, stride):
+
+def _convolutions(weights: dict[str, np.ndarray]) -> tuple[str, dict[str, Any]]:
+    """Nodes and their constants. Each is three steps wide and padded, on inputs that are flattened step by step."""
+    nodes, source, steps = "", "spectra", _STEPS
+    constants: dict[str, Any] = {"columns": [1]}
+    for name, stride in _STRIDES.items():
+        weight, constants[f"{name}_bias"] = weights[f"{name}.weight"], weights[f"{name}.bias"]
+        middles = {f"{name}_{middle}": middle for middle in range(0, steps, stride)}
+        for step, middle in middles.items():
             first, stop = max(middle - 1, 0), min(middle + 2, steps)
-            taps = weight[..., first - middle + 1 : stop - middle + 1].mT.flatten(1).contiguous()
-            product = nn.Linear(taps.shape[1], len(taps), device="meta")
-            product.load_state_dict({"weight": taps, "bias": bias}, assign=True)
-            self._products.append(product.requires_grad_(False))
-            self._columns.append(slice(first * weight.shape[1], stop * weight.shape[1]))
-
-    def forward(self, x: Tensor) -> Tensor:
-        steps = [product(x[:, columns]) for product, columns in zip(self._products, self._columns, strict=True)]
-        return torch.cat(steps, 1).relu_()
+            constants[f"{step}_first"], constants[f"{step}_stop"] = np.array([[first], [stop]]) * weight.shape[1]
+            constants[f"{step}_taps"] = np.concatenate(weight.T[first - middle + 1 : stop - middle + 1])
+            nodes += _STEP.format(step=step, source=source, name=name)
+        nodes += f"{name} = Concat<axis = 1>({', '.join(middles)})"
+        source, steps = name, len(middles)
+    return nodes, constants
 
 
 class Silero:
     def __init__(self) -> None:
+        def gates(name: str) -> np.ndarray:
+            """From torch's order to ONNX's."""
+            return np.concatenate([np.split(weights[f"lstm_cell.{name}"], 4)[gate] for gate in (0, 3, 1, 2)])[None]
+
         # Found by path, because importing silero_vad sets torch to one thread.
         weights = load_file(str(distribution("silero-vad").locate_file("silero_vad/data/silero_vad_16k.safetensors")))
+        convolutions, constants = _convolutions(weights)
         self._taper = torch.hann_window(_FFT_SIZE)
-        self._encoder, steps = nn.Sequential(), 4
-        for name, stride in _STRIDES.items():
-            self._encoder.append(_Convolution(weights[f"{name}.weight"], weights[f"{name}.bias"], steps, stride))
-            steps //= stride
-        pack_linears(self._encoder, rows=256)
-        self._memory = nn.LSTM(128, 128)
-        self._memory.load_state_dict({name: weights[f"lstm_cell.{name[:-3]}"] for name in self._memory.state_dict()})
-        self._verdict = weights["final_conv.weight"].flatten(), weights["final_conv.bias"]
+        self._kernel = Kernel(
+            _GRAPH.format(convolutions=convolutions),
+            **constants,
+            inputs=gates("weight_ih"),
+            recurrent=gates("weight_hh"),
+            biases=np.hstack([gates("bias_ih"), gates("bias_hh")]),
+            verdict=weights["final_conv.weight"][0],
+            verdict_bias=weights["final_conv.bias"],
+        )
 
-    @torch.inference_mode()
     def __call__(self, frames: np.ndarray, state: State) -> tuple[np.ndarray, State]:
         """Each frame's probability of speech. frames: (count, 576), each 512 samples after the 64 before them."""
-        outputs, after = self._memory(self._encoded(frames), None if state is None else tuple(torch.from_numpy(state)))
-        return self._probabilities(outputs), torch.stack(after).numpy()
+        return self._in_step(frames[:, None], [state])[0]
 
-    @torch.inference_mode()
     def side_by_side(self, frames: Sequence[np.ndarray], states: Sequence[State]) -> list[tuple[np.ndarray, State]]:
         """The same, for a few frames of each of many streams."""
-        counts = [len(each) for each in frames]
-        before = torch.from_numpy(np.stack([_FRESH if state is None else state for state in states], 2))
-        packed = pack_sequence(list(self._encoded(np.concatenate(frames)).split(counts)), enforce_sorted=False)
-        outputs, after = self._memory(packed, tuple(before))
-        rows, afters = (
-            self._probabilities(pad_packed_sequence(outputs, batch_first=True)[0]),
-            torch.stack(after).numpy(),
-        )
-        return [(rows[index, :count], afters[:, :, index]) for index, count in enumerate(counts)]
+        by_count = defaultdict(list)
+        results: dict[int, tuple[np.ndarray, State]] = {}
+        for stream, own in enumerate(frames):
+            by_count[len(own)].append(stream)
+        for streams in by_count.values():
+            scored = self._in_step(np.stack([frames[each] for each in streams], 1), [states[each] for each in streams])
+            results.update(zip(streams, scored, strict=True))
+        return [results[stream] for stream in range(len(frames))]
 
-    def _encoded(self, frames: np.ndarray) -> Tensor:
-        reflected = torch.from_numpy(np.concatenate([frames, frames[:, -2:-66:-1]], 1))
-        spectrum = torch.fft.rfft(reflected.unfold(1, _FFT_SIZE, _FFT_SIZE // 2) * self._taper)
-        return self._encoder(torch.from_numpy(np.abs(spectrum.numpy())).flatten(1))
+    def _in_step(self, frames: np.ndarray, states: Sequence[State]) -> list[tuple[np.ndarray, State]]:
+        """frames: (count, streams, 576)"""
+        h, c = np.stack([_FRESH if state is None else state for state in states], 1)[:, None]
+        spectra, shape = self._spectra(frames.reshape(-1, frames.shape[2])), np.array([*frames.shape[:2], -1])
+        speech, *after = self._kernel.outputs(spectra=spectra, shape=shape, h=h, c=c)
+        return list(zip(speech[:, 0, :, 0].T, np.stack(after, 2)[0], strict=True))
 
-    def _probabilities(self, outputs: Tensor) -> np.ndarray:
-        weight, bias = self._verdict
-        return ((outputs.relu() * weight).sum(-1) + bias).sigmoid().numpy()
+    def _spectra(self, frames: np.ndarray) -> np.ndarray:
+        reflected = np.concatenate([frames, frames[:, -2:-66:-1]], 1)
+        steps = torch.from_numpy(reflected).unfold(1, _FFT_SIZE, _FFT_SIZE // 2) * self._taper
+        return np.abs(torch.fft.rfft(steps).numpy()).reshape(len(frames), -1)

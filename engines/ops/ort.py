@@ -12,7 +12,7 @@ _HEADER = '<ir_version: 10, opset_import: ["": 21, "com.microsoft": 1]>'
 
 
 class Kernel:
-    """A graph in ONNX's text syntax, with one output. It runs on the calling thread, without the GIL.
+    """A graph in ONNX's text syntax. It runs on the calling thread, without the GIL.
 
     A matrix that is given as a constant is packed once, and not at each call.
     """
@@ -28,7 +28,10 @@ class Kernel:
         self._session._model_bytes = None  # A second copy of the weights, kept only for a change of provider.
 
     def __call__(self, **inputs: np.ndarray) -> np.ndarray:
-        return self._session.run(None, inputs)[0]
+        return self.outputs(**inputs)[0]
+
+    def outputs(self, **inputs: np.ndarray) -> list[np.ndarray]:
+        return self._session.run(None, inputs)
 
 
 @cache
