@@ -69,7 +69,8 @@ class Window:
     @cached_property
     def gains(self) -> np.ndarray:
         """For each frame, what gives a usual level and raises any speaker whom a far louder one would drown out."""
-        peaks = np.maximum.reduceat(np.abs(self.samples), np.arange(0, len(self.samples), FRAME))
+        frames = np.pad(self.samples, (0, -len(self.samples) % FRAME)).reshape(-1, FRAME)
+        peaks = np.abs(frames, out=frames).max(1)
         loudest, gain = peaks.max(), level_gain(peaks.max())
         boosts = np.ones(len(peaks), np.float32)
         for start, stop in runs(self.speech):
