@@ -19,6 +19,7 @@ from deployments.api.routes import create_api
 from deployments.api.uploads import Grow
 from deployments.hops import Hop
 from deployments.names import STAGES, deployment_name
+from deployments.proxy import with_enclosed
 from engines.abilities import Abilities
 from engines.audio.container import Upload
 from engines.audio.window import Window
@@ -58,7 +59,7 @@ class _Model:
 async def _forward(scope: Scope, receive: Receive, send: Send) -> None:
     """The API depends on the settings, which Serve gives only to the replica."""
     replica: Any = serve.get_replica_context().servable_object
-    await replica.api(scope, receive, send)
+    await replica.api(scope, with_enclosed(scope, receive), send)
 
 
 @serve.ingress(lambda: Starlette(routes=[Mount("", _forward)]))
