@@ -3,9 +3,10 @@
 from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
+from functools import partial
 from math import exp
 from statistics import fmean
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 from engines.timing import StageTimes
 
@@ -67,6 +68,18 @@ class Segment:
         start, end = retime(self.start, self.end)
         words = tuple([Word(*retime(word.start, word.end), word.tokens) for word in self.words])
         return replace(self, start=start, end=end, words=words)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """As plain tuples. Pickling named ones runs Python for each, at each hop between deployments."""
+        words = [(start, end, list(map(tuple, tokens))) for start, end, tokens in self.words]
+        return _segment, (vars(self) | {"tokens": list(map(tuple, self.tokens)), "words": words},)
+
+
+def _segment(plain: dict[str, Any]) -> Segment:
+    token: Callable[[Any], Any] = partial(tuple.__new__, Token)
+    words = tuple([Word(start, end, tuple(map(token, tokens))) for start, end, tokens in plain["words"]])
+    plain.update(tokens=tuple(map(token, plain["tokens"])), words=words)
+    return Segment(**plain)
 
 
 def words_of(segments: Iterable[Segment]) -> list[Word]:
