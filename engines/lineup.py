@@ -12,7 +12,7 @@ from engines.settings import Scaling, Settings, merged
 
 DEFAULT_MODEL = "whisper-1"
 _INHERITED = ("device", "engine_cache", "ingress", "limits", "logical_gpus")
-_SERVICE_WIDE = ("ingress", "gpus_per_node", "upload_mb", "queued_mb")
+_SERVICE_WIDE = ("ingress", "gpus_per_node", "upload_mb", "queued_mb", "streams")
 
 
 @dataclass(frozen=True)
