@@ -84,7 +84,9 @@ def check_attention(attend, random, heads, width, windows):
     assert_close(attend(query, states, windows, 0.125)[windows >= 0], expected[windows >= 0])
 
 
-@pytest.mark.parametrize(("heads", "width", "windows"), [(20, 1280, [1]), (6, 384, [2, 2, -1, 0, 1])])
+@pytest.mark.parametrize(
+    ("heads", "width", "windows"), [(20, 1280, [1]), (6, 384, [2, -1, 0]), (3, 256, [2, 2, *[-1] * 6, 0])]
+)
 def test_attend_to_audio_in_two_passes(random, heads, width, windows):
     check_attention(audio.attend_in_two_passes, random, heads, width, windows)
 
@@ -103,8 +105,9 @@ def test_attend_to_audio_in_one_pass(random, heads, width, windows):
 
 @pytest.mark.skipif(DEVICE == "cpu" or torch.cuda.get_device_capability() < (8, 9), reason="needs a GPU with FP8")
 @pytest.mark.parametrize(("with_gelu", "gain"), [(False, None), (True, 4.0)])
-def test_fp8_linear(with_gelu, gain):
-    x, weight, bias = (torch.randn(shape, device=DEVICE).half() for shape in ((100, 1280), (384, 1280), 384))
+@pytest.mark.parametrize(("rows", "outputs"), [(100, 400), (100, 384), (3000, 5120)])
+def test_fp8_linear(with_gelu, gain, rows, outputs):
+    x, weight, bias = (torch.randn(shape, device=DEVICE).half() for shape in ((rows, 1280), (outputs, 1280), outputs))
     assert torch.equal(kernels.to_fp8(x, 256.0).float(), reference.to_fp8(x, 256.0).float())
     inputs = (reference.to_fp8(x, 8), reference.to_fp8(weight, 2), torch.tensor(1e-3, device=DEVICE), bias)
     result, expected = (ops.fp8_linear(*inputs, with_gelu, gain) for ops in (kernels, reference))

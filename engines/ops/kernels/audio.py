@@ -1,4 +1,8 @@
-"""The decoder's cross-attention, on any GPU: one pass over the audio for the scores, and one to mix it."""
+"""The decoder's cross-attention, on any GPU: one pass over the audio for the scores, and one to mix it.
+
+Few lanes would leave most of the GPU idle. So there each pass cuts its sum into parts of one tile, which a program
+fetches while the kernel before it still runs.
+"""
 
 import logging
 from collections.abc import Callable
@@ -11,6 +15,8 @@ import triton.language as tl
 from torch import Tensor
 
 from engines.ops.kernels.launch import await_inputs, chained
+
+FEW_LANES = 8
 
 
 @triton.jit
@@ -25,34 +31,51 @@ def _score_frames(
     HEADS: tl.constexpr,
     SOME_FRAMES: tl.constexpr,
     SOME_CHANNELS: tl.constexpr,
-    SOME_HEADS: tl.constexpr,
+    ALL_HEADS: tl.constexpr,
+    PARTS: tl.constexpr,
     CHAINED: tl.constexpr,
 ) -> None:
-    await_inputs(CHAINED)
-    lane, channel = tl.program_id(2), tl.arange(0, SOME_CHANNELS)
-    head = tl.program_id(0) * SOME_HEADS + tl.arange(0, SOME_HEADS)[None, :]
+    part, lane, head = tl.program_id(0), tl.program_id(2), tl.arange(0, ALL_HEADS)[None, :]
     frame = tl.program_id(1) * SOME_FRAMES + tl.arange(0, SOME_FRAMES)[:, None]
-    window = tl.load(windows + lane)
+    channel, window = part * SOME_CHANNELS + tl.arange(0, SOME_CHANNELS), tl.load(windows + lane)
+    if window < 0 or PARTS == 1:
+        await_inputs(CHAINED)
     if window < 0:
         return
     x_at = audio + (window * FRAMES + frame) * WIDTH + channel[None, :]
     q_at = query + (lane * HEADS + head) * WIDTH + channel[:, None]
-    total = tl.zeros((SOME_FRAMES, SOME_HEADS), tl.float32)
-    for first in range(0, WIDTH, SOME_CHANNELS):
-        x, q = tl.load(x_at + first, frame < FRAMES, other=0), tl.load(q_at + first, head < HEADS, other=0)
-        total = tl.dot(x, q, total, input_precision="ieee")
-    tl.store(scores + (lane * HEADS + head) * FRAMES + frame, total * scale, (frame < FRAMES) & (head < HEADS))
+    total = tl.zeros((SOME_FRAMES, ALL_HEADS), tl.float32)
+    for first in range(0, WIDTH, SOME_CHANNELS * PARTS):
+        x = tl.load(x_at + first, frame < FRAMES, other=0)
+        await_inputs(CHAINED and PARTS > 1)
+        total = tl.dot(x, tl.load(q_at + first, head < HEADS, other=0), total, input_precision="ieee")
+    at = scores + ((lane * HEADS + head) * PARTS + part) * FRAMES + frame
+    tl.store(at, total * scale, (frame < FRAMES) & (head < HEADS))
+
+
+@triton.jit
+def _summed(parts: tl.tensor, column: tl.tensor, PARTS: tl.constexpr, COLUMNS: tl.constexpr) -> tl.tensor:
+    """This program's row of (rows, PARTS, COLUMNS)."""
+    total = tl.zeros(column.shape, tl.float32)
+    for part in tl.static_range(PARTS):
+        total += tl.load(parts + (tl.program_id(0) * PARTS + part) * COLUMNS + column, column < COLUMNS)
+    return total
 
 
 @triton.jit
 def _softmax(
-    scores: tl.tensor, weights: tl.tensor, FRAMES: tl.constexpr, ROW: tl.constexpr, CHAINED: tl.constexpr
+    scores: tl.tensor,
+    weights: tl.tensor,
+    PARTS: tl.constexpr,
+    FRAMES: tl.constexpr,
+    ROW: tl.constexpr,
+    CHAINED: tl.constexpr,
 ) -> None:
     await_inputs(CHAINED)
-    row, frame = tl.program_id(0), tl.arange(0, ROW)
-    score = tl.load(scores + row * FRAMES + frame, frame < FRAMES, other=-float("inf"))
+    frame = tl.arange(0, ROW)
+    score = tl.where(frame < FRAMES, _summed(scores, frame, PARTS, FRAMES), -float("inf"))
     shares = tl.exp(score - tl.max(score))
-    tl.store(weights + row * ROW + frame, shares / tl.sum(shares))
+    tl.store(weights + tl.program_id(0) * ROW + frame, shares / tl.sum(shares))
 
 
 @triton.jit
@@ -67,42 +90,60 @@ def _mix_frames(
     HEADS: tl.constexpr,
     SOME_FRAMES: tl.constexpr,
     SOME_CHANNELS: tl.constexpr,
-    SOME_HEADS: tl.constexpr,
+    ALL_HEADS: tl.constexpr,
+    PARTS: tl.constexpr,
+    CHAINED: tl.constexpr,
+) -> None:
+    # Last lane first: its audio is what `_score_frames` left in the L2 cache.
+    part, lane, head = tl.program_id(0), tl.num_programs(2) - 1 - tl.program_id(2), tl.arange(0, ALL_HEADS)[None, :]
+    channel = tl.program_id(1) * SOME_CHANNELS + tl.arange(0, SOME_CHANNELS)[:, None]
+    window, row = tl.load(windows + lane), lane * HEADS + head
+    if window < 0 or PARTS == 1:
+        await_inputs(CHAINED)
+    if window < 0:
+        return
+    mix = tl.zeros((SOME_CHANNELS, ALL_HEADS), tl.float32)
+    for first in range(0, FRAMES, SOME_FRAMES * PARTS):
+        frame = first + part * SOME_FRAMES + tl.arange(0, SOME_FRAMES)
+        x = tl.load(audio + (window * FRAMES + frame[None, :]) * WIDTH + channel, frame[None, :] < FRAMES, other=0)
+        await_inputs(CHAINED and PARTS > 1)
+        shares = tl.load(weights + row * ROW + frame[:, None], head < HEADS, other=0)
+        mix = tl.dot(x, shares, mix, input_precision="ieee")
+    tl.store(result + (row * PARTS + part) * WIDTH + channel, mix, head < HEADS)
+
+
+@triton.jit
+def _add_parts(
+    parts: tl.tensor,
+    result: tl.tensor,
+    PARTS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    SOME_CHANNELS: tl.constexpr,
     CHAINED: tl.constexpr,
 ) -> None:
     await_inputs(CHAINED)
-    # Last lane first: its audio is what `_score_frames` left in the L2 cache.
-    lane, offset = tl.num_programs(2) - 1 - tl.program_id(2), tl.arange(0, SOME_FRAMES)
-    head = tl.program_id(0) * SOME_HEADS + tl.arange(0, SOME_HEADS)[None, :]
-    channel = tl.program_id(1) * SOME_CHANNELS + tl.arange(0, SOME_CHANNELS)[:, None]
-    window, row = tl.load(windows + lane), lane * HEADS + head
-    if window < 0:
-        return
-    mix = tl.zeros((SOME_CHANNELS, SOME_HEADS), tl.float32)
-    for first in range(0, FRAMES, SOME_FRAMES):
-        frame = first + offset
-        x = tl.load(audio + (window * FRAMES + frame[None, :]) * WIDTH + channel, frame[None, :] < FRAMES, other=0)
-        shares = tl.load(weights + row * ROW + frame[:, None], head < HEADS, other=0)
-        mix = tl.dot(x, shares, mix, input_precision="ieee")
-    tl.store(result + row * WIDTH + channel, mix, head < HEADS)
+    channel = tl.program_id(1) * SOME_CHANNELS + tl.arange(0, SOME_CHANNELS)
+    tl.store(result + tl.program_id(0) * WIDTH + channel, _summed(parts, channel, PARTS, WIDTH))
 
 
 class Tiling(NamedTuple):
     frames: int
     channels: int
-    heads: int
-    warps: int
-    stages: int
+    parts: int = 1
+    stages: int = 1
 
 
-def _tilings(lanes: int) -> tuple[Tiling, Tiling]:
-    """For the two passes. Few lanes need more programs to fill the GPU, each with more of its reads under way."""
-    scoring = Tiling(64, 128, 32, 4, 4)
-    return scoring, Tiling(128, 64, 8, 4, 5) if lanes <= 4 else Tiling(64, 128, 32, 4, 3)
+def _tilings(lanes: int, frames: int, width: int, dtype: torch.dtype) -> tuple[Tiling, Tiling]:
+    """For the two passes."""
+    wide = dtype.itemsize > 2
+    if lanes > FEW_LANES:
+        return Tiling(64, 128, stages=2 if wide else 4), Tiling(64, 128, stages=2 if wide else 3)
+    depth = 128 if wide or width % 256 else 256
+    return Tiling(64, depth, width // depth), Tiling(depth, 64, triton.cdiv(frames, depth))
 
 
 def attend_to_audio(query: Tensor, audio: Tensor, windows: Tensor, scale: float) -> Tensor:
-    attend = _for_many_lanes(*query.shape[1:], query.dtype) if len(query) > 8 else attend_in_two_passes
+    attend = _for_many_lanes(*query.shape[1:], query.dtype) if len(query) > FEW_LANES else attend_in_two_passes
     return attend(query, audio, windows, scale)
 
 
@@ -131,19 +172,25 @@ def _for_many_lanes(heads: int, width: int, dtype: torch.dtype) -> Callable[...,
 
 
 def attend_in_two_passes(query: Tensor, audio: Tensor, windows: Tensor, scale: float) -> Tensor:
-    def launch(kernel: Any, tiling: Tiling, parts: int, *arguments: Any) -> None:
-        kernel[(triton.cdiv(heads, tiling.heads), parts, lanes)](
-            *(*arguments, frames, width, heads, *tiling[:3]),
-            num_warps=tiling.warps,
-            num_stages=tiling.stages if query.element_size() == 2 else 2,
+    def launch(kernel: Any, tiling: Tiling, tiles: int, *arguments: Any) -> None:
+        kernel[(tiling.parts, tiles, lanes)](
+            *(*arguments, frames, width, heads, tiling.frames, tiling.channels),
+            *(max(16, triton.next_power_of_2(heads)), tiling.parts),
+            num_stages=tiling.stages,
             **chained(),
         )
 
     (lanes, heads, width), frames = query.shape, audio.shape[1]
-    (scoring, mixing), row = _tilings(lanes), triton.next_power_of_2(frames)
-    scores = query.new_empty(lanes, heads, frames, dtype=torch.float32)
-    weights, result = query.new_empty(lanes, heads, row), torch.empty_like(query)
+    (scoring, mixing), row = _tilings(lanes, frames, width, query.dtype), triton.next_power_of_2(frames)
+    scores = query.new_empty(lanes, heads, scoring.parts, frames, dtype=torch.float32)
+    weights, mixed = query.new_empty(lanes, heads, row), query.new_empty(lanes, heads, mixing.parts, width)
     launch(_score_frames, scoring, triton.cdiv(frames, scoring.frames), query, audio, windows, scores, scale)
-    _softmax[(lanes * heads,)](scores, weights, frames, row, **chained())
-    launch(_mix_frames, mixing, width // mixing.channels, weights, audio, windows, result, row)
+    _softmax[(lanes * heads,)](scores, weights, scoring.parts, frames, row, num_warps=8, **chained())
+    launch(_mix_frames, mixing, width // mixing.channels, weights, audio, windows, mixed, row)
+    if mixing.parts == 1:
+        return mixed[:, :, 0]
+    result, channels = torch.empty_like(query), scoring.channels
+    _add_parts[(lanes * heads, width // channels)](
+        mixed, result, mixing.parts, width, channels, num_warps=1, **chained()
+    )
     return result

@@ -1,7 +1,7 @@
 """Lets a kernel start while the one before it still runs, on GPUs that can (programmatic dependent launch).
 
-A step of few lanes is hundreds of kernels that each take about as long to start as to run. A chained kernel may
-read only weights until it has called `await_inputs`, which every one of its programs must call.
+A step of few lanes is hundreds of kernels that each take about as long to start as to run. Every program of a chained
+kernel must call `await_inputs`. Until then it may read only what was there before the step, such as weights.
 """
 
 from functools import cache

@@ -9,7 +9,8 @@ from engines.ops import reference
 from engines.ops.kernels.launch import await_inputs, chained
 
 FEW_ROWS = 2
-_WEIGHTS_A_PROGRAM = 8192
+_WEIGHTS_A_PROGRAM = 4096
+_INPUTS_A_LOAD = 256
 
 
 @triton.jit
@@ -17,32 +18,38 @@ def gelu(x: tl.tensor) -> tl.tensor:
     return 0.5 * x * (1 + tl.erf(x * 0.7071067812))
 
 
-@triton.jit(do_not_specialize=["rows"])
+@triton.jit
 def _few_rows(
     x: tl.tensor,
     weights: tl.tensor,
     bias: tl.tensor | None,
     result: tl.tensor,
-    rows: int,
+    ROWS: tl.constexpr,
     OUTPUTS: tl.constexpr,
     INPUTS: tl.constexpr,
     TRANSPOSED: tl.constexpr,
     GELU: tl.constexpr,
     SOME_OUTPUTS: tl.constexpr,
-    ALL_INPUTS: tl.constexpr,
+    SOME_INPUTS: tl.constexpr,
     CHAINED: tl.constexpr,
 ) -> None:
+    """A program is one warp, so its sums wait for no other. It has its weights in registers before its inputs come."""
     head, heads = tl.program_id(1), tl.num_programs(1)
-    output, column = tl.program_id(0) * SOME_OUTPUTS + tl.arange(0, SOME_OUTPUTS), tl.arange(0, ALL_INPUTS)[None, :]
-    at = column * OUTPUTS + output[:, None] if TRANSPOSED else output[:, None] * INPUTS + column
-    inside = (output[:, None] < OUTPUTS) & (column < INPUTS)
-    # The weights pass through the L2 cache without pushing out the audio, which every layer reads.
-    weight = tl.load(weights + head * OUTPUTS * INPUTS + at, inside, other=0, eviction_policy="evict_first")
+    output, column = tl.program_id(0) * SOME_OUTPUTS + tl.arange(0, SOME_OUTPUTS), tl.arange(0, SOME_INPUTS)[None, :]
+    tiles = ()  # type: tuple
+    for first in tl.static_range(0, INPUTS, SOME_INPUTS):
+        at = (first + column) * OUTPUTS + output[:, None] if TRANSPOSED else output[:, None] * INPUTS + first + column
+        inside = (output[:, None] < OUTPUTS) & (first + column < INPUTS)
+        # The weights pass through the L2 cache without pushing out the audio, which every layer reads.
+        tiles += (tl.load(weights + head * OUTPUTS * INPUTS + at, inside, other=0, eviction_policy="evict_first"),)
     offset = 0.0 if bias is None else tl.load(bias + output, output < OUTPUTS)
     await_inputs(CHAINED)
-    for row in range(head, rows * heads, heads):
-        values = tl.load(x + row * INPUTS + column, column < INPUTS, other=0)
-        y = tl.sum(weight.to(tl.float32) * values.to(tl.float32), 1) + offset
+    for lane in tl.static_range(ROWS):
+        row, total = lane * heads + head, tl.zeros((SOME_OUTPUTS, SOME_INPUTS), tl.float32)
+        for first in tl.static_range(0, INPUTS, SOME_INPUTS):
+            values = tl.load(x + row * INPUTS + first + column, first + column < INPUTS, other=0)
+            total += tiles[first // SOME_INPUTS].to(tl.float32) * values.to(tl.float32)
+        y = tl.sum(total, 1) + offset
         tl.store(result + row * OUTPUTS + output, gelu(y) if GELU else y, output < OUTPUTS)
 
 
@@ -52,7 +59,8 @@ def _project_few(x: Tensor, weights: Tensor, bias: Tensor | None = None, with_ge
     some = max(1, _WEIGHTS_A_PROGRAM // all_inputs)
     _few_rows[(triton.cdiv(outputs, some), heads)](
         *(x.contiguous(), weights, bias, result, len(x)),
-        *(outputs, inputs, weights.stride(2) != 1, with_gelu, some, all_inputs),
+        *(outputs, inputs, weights.stride(2) != 1, with_gelu, some, min(all_inputs, _INPUTS_A_LOAD)),
+        num_warps=1,
         **chained(),
     )
     return result
