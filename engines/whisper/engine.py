@@ -47,7 +47,7 @@ class TorchDecoder:
     """On a GPU the host runs a step ahead: it launches the next step before it learns who ended in the last.
 
     A step therefore decides everything on the device, and treats searches that have ended as idle.
-    A shallow model's steps are quicker than the host can admit and retire for, so under load they go in bursts.
+    A shallow model's steps are quicker than the host can admit and retire for, so they go in bursts.
     """
 
     def __init__(self, checkpoint: Checkpoint, tokenizer: Tokenizer, settings: Settings, world: World) -> None:
@@ -67,7 +67,7 @@ class TorchDecoder:
         self._retired: list[tuple[list[_Entry], Download]] = []
         self.steps_ahead = 1 if device.type == "cuda" else 0
         self._cells_a_token = len(checkpoint.alignment_heads) * shape.max_source_positions
-        self._searches_a_step = 8 * shape.decoder_layers
+        self._searches_a_step, self._least_burst = 8 * shape.decoder_layers, max(1, 8 // shape.decoder_layers)
 
         self._stream = Stream(device)
         with self._stream.use():
@@ -92,7 +92,8 @@ class TorchDecoder:
         ready, self._retired = self._retired, []
         with self._stream.use():
             if self._scheduler:
-                for _ in range(1 + self.steps_ahead * len(self._scheduler.running) // self._searches_a_step):
+                burst = self._least_burst + len(self._scheduler.running) // self._searches_a_step
+                for _ in range(burst if self.steps_ahead else 1):
                     self._launch(self._scheduler.plan())
                 self._launched.append((list(self._scheduler.running), Download(self._state.length)))
             while len(self._launched) > self.steps_ahead:
