@@ -5,7 +5,9 @@ from importlib import import_module
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import avg_pool1d
+from torch.nn.functional import avg_pool1d, pad
+
+from engines.ops.reference import project_heads
 
 
 def attention_maps(queries: Tensor, key_weights: Tensor, audio: Tensor, sizes: Tensor) -> Tensor:
@@ -14,9 +16,12 @@ def attention_maps(queries: Tensor, key_weights: Tensor, audio: Tensor, sizes: T
     queries: (windows, tokens, heads, head_dim), saved while decoding, so that no second pass is needed.
     sizes: (windows, 2), how many of each window's tokens and frames are not padding.
     """
-    _, rows, heads, head_dim = queries.shape
-    folded = torch.einsum("wthd,hdc->whtc", queries * head_dim**-0.5, key_weights)
-    scores = (folded.flatten(1, 2) @ audio.mT).unflatten(1, (heads, rows))
+    windows, rows, heads, head_dim = queries.shape
+    # cuBLAS takes 5 ms to make a kernel for each new size of so thin a product, so sizes are powers of two.
+    count = windows * rows
+    padded = pad(queries.flatten(0, 1), (0, 0, 0, 0, 0, (1 << (count - 1).bit_length()) - count))
+    folded = project_heads(padded * head_dim**-0.5, key_weights.mT)[:count].unflatten(0, (windows, rows))
+    scores = (folded.transpose(1, 2).flatten(1, 2) @ audio.mT).unflatten(1, (heads, rows))
     tokens, frames = sizes[..., None, None, None].unbind(1)
     no_token = torch.arange(rows, device=sizes.device)[:, None] >= tokens
     no_frame = torch.arange(audio.shape[1], device=sizes.device) >= frames

@@ -67,7 +67,7 @@ class TorchDecoder:
         self._retired: list[tuple[list[_Entry], Download]] = []
         self.steps_ahead = 1 if device.type == "cuda" else 0
         self._cells_a_token = len(checkpoint.alignment_heads) * shape.max_source_positions
-        self._searches_a_step, self._least_burst = 8 * shape.decoder_layers, max(1, 8 // shape.decoder_layers)
+        self._searches_a_step, self._least_burst = 8 * shape.decoder_layers, max(1, 16 // shape.decoder_layers)
 
         self._stream = Stream(device)
         with self._stream.use():

@@ -22,22 +22,22 @@ def _attend_to_past(
     BLOCK: tl.constexpr,
     CHAINED: tl.constexpr,
 ) -> None:
-    """A prompt's lanes are adjacent and in order. They read each other's keys from `qkv`, not yet from the cache."""
+    """A prompt's lanes are adjacent and in order. They read their keys from `qkv`, not yet from the cache."""
     WIDTH: tl.constexpr = HEADS * DIM
-    await_inputs(CHAINED)
     lane = tl.program_id(1)
     channel = tl.program_id(0) * DIM + tl.arange(0, DIM)
     slot, position = tl.load(slots + lane), tl.load(positions + lane).to(tl.int32)
     own = qkv + lane * 3 * WIDTH + channel
-    q, key, value = tl.load(own).to(tl.float32) * SCALE, tl.load(own + WIDTH), tl.load(own + 2 * WIDTH)
-    peak, mass, mix = tl.sum(q * key), 1.0, value.to(tl.float32)
-    for first in range(0, position, BLOCK):
+    peak, mass, mix = -float("inf"), 0.0, tl.zeros((DIM,), tl.float32)
+    for first in range(0, position + 1, BLOCK):
         past = first + tl.arange(0, BLOCK)
-        visible, sibling = past < position, lane - position + past
+        visible, sibling = past <= position, lane - position + past
         is_new = tl.load(slots + sibling, visible & (sibling >= 0), other=-1) == slot
         cell = tl.load(origins + lane * CONTEXT + past, visible, other=0) * CONTEXT + past
         rows = tl.where(is_new, qkv + (sibling * 3 + 1) * WIDTH, cache + cell * 2 * WIDTH)
         at = rows[:, None] + channel[None, :]
+        await_inputs(CHAINED)
+        q = tl.load(own).to(tl.float32) * SCALE
         keys, values = tl.load(at, visible[:, None], other=0), tl.load(at + WIDTH, visible[:, None], other=0)
         scores = tl.where(visible, tl.sum(keys * q[None, :], 1), -float("inf"))
         new_peak = tl.maximum(peak, tl.max(scores))
@@ -47,8 +47,8 @@ def _attend_to_past(
         peak = new_peak
     tl.store(result + lane * WIDTH + channel, mix / mass)
     kept = cache + (slot * CONTEXT + position) * 2 * WIDTH + channel
-    tl.store(kept, key)
-    tl.store(kept + WIDTH, value)
+    tl.store(kept, tl.load(own + WIDTH))
+    tl.store(kept + WIDTH, tl.load(own + 2 * WIDTH))
 
 
 def attend_to_past(qkv: Tensor, cache: Tensor, slots: Tensor, origins: Tensor, positions: Tensor) -> Tensor:
