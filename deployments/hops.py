@@ -23,7 +23,7 @@ _TRANSPORT = {
 REPLICA_ENVIRONMENT = _TRANSPORT | {
     "RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD": "0",
     # Or glibc hands each window's memory back to the kernel, and faults it in again for the next.
-    "MALLOC_MMAP_THRESHOLD_": str(8 << 20),
+    "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
     "MALLOC_TRIM_THRESHOLD_": str(64 << 20),
 }
 

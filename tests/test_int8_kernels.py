@@ -54,8 +54,8 @@ def test_an_outlier_leaves_room_for_the_other_channels():
 def test_sums_of_the_largest_values_do_not_saturate(rows, signs):
     source = nn.Linear(5120, 32, bias=False).requires_grad_(False)
     pattern = torch.tensor(signs, dtype=torch.float32).repeat(5120 // len(signs))
-    source.weight[:] = int8._rotated(pattern)
-    x = int8._rotated(pattern).repeat(rows, 1)
+    source.weight[:] = int8._rotated(pattern[None])
+    x = int8._rotated(pattern[None]).repeat(rows, 1)
     assert worst_row(int8.Int8Linear(source)(x), source(x)) < 0.01
 
 
@@ -71,7 +71,7 @@ def test_a_row_depends_on_no_other():
 @pytest.mark.parametrize(("frames", "heads", "head_dim"), [(1500, 2, 64), (77, 20, 64), (31, 4, 6)])
 def test_full_attention(frames, heads, head_dim):
     qkv = torch.randn(2, frames, 3, heads, head_dim) + torch.randn(3, heads, head_dim)
-    attend = int8.Int8FullAttention(head_dim)
+    attend = int8.Int8FullAttention()
     result = attend(qkv)
     assert worst_row(result, FullAttention(head_dim)(qkv)) < 0.05
     assert torch.equal(result[1:], attend(qkv[1:]))
