@@ -2,10 +2,14 @@
 
 import asyncio
 import json
+import subprocess
+import sys
+import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractAsyncContextManager
 from statistics import fmean, median
+from tempfile import NamedTemporaryFile
 
 import numpy as np
 
@@ -19,7 +23,7 @@ from rayscribe.load import Load, Reply, Send
 Connect = Callable[[dict[str, str]], AbstractAsyncContextManager[Send]]
 """From a request's fields to what sends such requests."""
 
-CASES = ("alone", "clips", "words", "beams", "arrivals", "hour")
+CASES = ("alone", "clips", "words", "beams", "arrivals", "hour", "hours")
 _DISTINCT_WINDOWS = 512
 _WITH_TOKENS = {"include[]": "logprobs", "response_format": "json", "timestamp_granularities[]": "", "stream": ""}
 """For the untimed requests that count tokens. An empty field counts as left out."""
@@ -37,7 +41,9 @@ def _tokens(reply: Reply) -> int:
 class Cases:
     """Throughput comes first, because the other cases are relative to it."""
 
-    def __init__(self, contestant: str, run: Run, connect: Connect) -> None:
+    def __init__(self, contestant: str, run: Run, connect: Connect, target: Sequence[str]) -> None:
+        """`target` is the options that send `rayscribe transcribe` to this contestant."""
+        self._command = [sys.executable, "-m", "rayscribe", "transcribe", *target]
         self._contestant, self._run, self._connect, self._peak = contestant, run, connect, 0.0
         self._speech = speech_windows(run.speech, min(run.windows, _DISTINCT_WINDOWS))
         with ThreadPoolExecutor() as pool:
@@ -94,6 +100,23 @@ class Cases:
         whole, streamed = await self._send([upload], 3), await self._send([upload], 3, {"stream": "true"})
         note = f"streamed: first text {median(streamed.waits_for_text):.2f} s, last {median(streamed.latencies):.2f} s"
         report(self._contestant, "1-hour MP3", f"{median(whole.latencies):.2f} s", note)
+
+    async def hours(self) -> None:
+        """Through each interface, the command line included."""
+        clip, file = flac(self._speech[0][: 2 * RATE]), hour_of_mp3(self._speech) * 4
+        whole, streamed = await self._send([_upload(file)], 1), await self._send([_upload(file)], 1, {"stream": "true"})
+        note = f"streamed: first text {streamed.waits_for_text[0]:.2f} s, last {streamed.latencies[0]:.2f} s"
+        report(self._contestant, "4-hour MP3", f"{whole.latencies[0]:.2f} s", note)
+        short, long = map(self._seconds_by_command, (clip, file))
+        report(self._contestant, "4-hour MP3 by command", f"{long:.2f} s", f"a 2 s clip: {short:.2f} s")
+
+    def _seconds_by_command(self, recording: bytes) -> float:
+        with NamedTemporaryFile() as file:
+            file.write(recording)
+            file.flush()
+            start = time.perf_counter()
+            subprocess.run([*self._command, file.name], stdout=subprocess.DEVNULL, check=True)
+            return time.perf_counter() - start
 
     async def _flood(self, requests: int, fields: dict[str, str] | None = None) -> Load:
         return await self._send(self._windows, requests, fields, self._run.concurrency)

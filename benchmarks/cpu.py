@@ -25,6 +25,8 @@ from rayscribe import corpora
 from rayscribe.scoring import Pair, Score
 
 CLIENTS = 8
+ORDERS = 4
+"""Long files, one after another, of the clips in different orders. Where the cuts fall moves WER by up to a point."""
 
 Transcribe = Callable[[bytes], str]
 
@@ -36,16 +38,18 @@ class Case:
     texts: Sequence[str]
     seconds: float
     language: str
+    clients: int
 
     def measure(self, contestant: str, transcribe: Transcribe) -> float:
         """Prints a row, and returns the speed in times real time."""
-        with ThreadPoolExecutor(CLIENTS) as clients:
+        with ThreadPoolExecutor(self.clients) as clients:
             list(clients.map(transcribe, [flac(clip.samples())] * 2))
             start = time.perf_counter()
             heard = list(clients.map(transcribe, self.files))
             speed = self.seconds / (time.perf_counter() - start)
-        score = Score([Pair("", *texts, self.language) for texts in zip(self.texts, heard, strict=True)], "auto")
-        print(f"| {self.name} | {contestant} | {speed:.1f} | {score.summary} |", flush=True)
+        scored = [Pair("", *texts, self.language) for texts in zip(self.texts, heard, strict=True)]
+        each = [f"{Score([pair], 'auto').percent:.2f}%" for pair in scored] if self.clients == 1 else []
+        print(f"| {self.name} | {contestant} | {speed:.1f} | {Score(scored, 'auto').summary}", *each, "|", flush=True)
         return speed
 
 
@@ -53,8 +57,11 @@ def cases(source: str, limit: int | None) -> Iterator[Case]:
     utterances = corpora.load(source, limit=limit)
     clips, texts = [read(each.recording) for each in utterances], [each.text for each in utterances]
     seconds, language = sum(map(len, clips)) / RATE, utterances[0].language or "en"
-    yield Case("clips", list(map(flac, clips)), texts, seconds, language)
-    yield Case("long", [flac(np.concatenate(clips))], [" ".join(texts)], seconds, language)
+    yield Case("clips", list(map(flac, clips)), texts, seconds, language, CLIENTS)
+    orders = [np.roll(range(len(clips)), -(turn * len(clips) // ORDERS))[:: (-1) ** turn] for turn in range(ORDERS)]
+    files = [flac(np.concatenate([clips[index] for index in order])) for order in orders]
+    joined = [" ".join(texts[index] for index in order) for order in orders]
+    yield Case("long", files, joined, ORDERS * seconds, language, clients=1)
 
 
 def served(chosen: Sequence[Case], settings: dict[str, Any]) -> dict[str, float]:
@@ -78,7 +85,7 @@ def faster_whisper(chosen: Sequence[Case], model: str) -> dict[str, float]:
 
     def speeds(case: Case) -> Iterator[float]:
         # Clips can have a worker for each core. One file is one worker's job, and its batches can be of any size.
-        many = len(case.files) > 1
+        many = case.clients > 1
         for workers, batch in [(cores, 0), (1, 0)] if many else [(1, 8), (1, 16)]:
             engine = WhisperModel(converted, "cpu", 0, "int8", cpu_threads=cores // workers, num_workers=workers)
             name, options = f"faster-whisper, {workers} × {cores // workers} threads", {"language": case.language}

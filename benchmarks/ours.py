@@ -13,6 +13,7 @@ from benchmarks.results import Run, report
 from benchmarks.workload import TOKENS
 from deployments.api.forms import Fields
 from deployments.api.responses import render
+from deployments.launch import config_file, serving_settings
 from engines.audio.container import Upload
 from engines.embedded import Embedded, local_settings
 from engines.transcript import Transcript
@@ -38,15 +39,16 @@ def embedded_sender(pipeline: Embedded, given: dict[str, str]) -> Send:
 
 def embedded(run: Run) -> None:
     start = time.perf_counter()
-    with Embedded(local_settings(_settings(run))) as pipeline:
+    with Embedded(local_settings(_settings(run))) as pipeline, config_file(_settings(run)) as config:
         report("embedded", "start-up", f"{time.perf_counter() - start:.1f} s", pipeline.settings.precision)
-        asyncio.run(Cases("embedded", run, lambda fields: nullcontext(embedded_sender(pipeline, fields))).measure())
+        target = ["--config", str(config)]
+        cases = Cases("embedded", run, lambda fields: nullcontext(embedded_sender(pipeline, fields)), target)
+        asyncio.run(cases.measure())
 
 
 def served(run: Run) -> None:
-    from deployments.launch import serving_settings
-
     start = time.perf_counter()
     with serving_settings(_settings(run), sys.stderr) as server:
         report("served", "start-up", f"{time.perf_counter() - start:.1f} s", local_settings(_settings(run)).precision)
-        asyncio.run(Cases("served", run, lambda fields: sender(server.url, list(fields.items()))).measure())
+        cases = Cases("served", run, lambda fields: sender(server.url, list(fields.items())), ["--url", server.url])
+        asyncio.run(cases.measure())

@@ -106,8 +106,8 @@ def serving(
 
 
 @contextmanager
-def serving_settings(args: Mapping[str, Any], log: Any, env: Mapping[str, str] | None = None) -> Iterator[Server]:
-    """The service with these settings, on a free port."""
+def config_file(args: Mapping[str, Any]) -> Iterator[Path]:
+    """A Serve config with these settings and a free port."""
     config = {
         "http_options": {"port": free_port()},
         "logging_config": {"enable_access_log": False},
@@ -116,8 +116,13 @@ def serving_settings(args: Mapping[str, Any], log: Any, env: Mapping[str, str] |
     }
     with TemporaryDirectory() as folder:
         (path := Path(folder, "serve_config.yaml")).write_text(yaml.safe_dump(config))
-        with serving(path, log, env) as server:
-            yield server
+        yield path
+
+
+@contextmanager
+def serving_settings(args: Mapping[str, Any], log: Any, env: Mapping[str, str] | None = None) -> Iterator[Server]:
+    with config_file(args) as config, serving(config, log, env) as server:
+        yield server
 
 
 def free_port() -> int:
