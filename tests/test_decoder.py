@@ -70,7 +70,7 @@ def test_mixed_options_share_steps_and_keep_their_results(
     decoder, searches, alone, monkeypatch, steps_ahead, steps_between
 ):
     monkeypatch.setattr(decoder, "steps_ahead", steps_ahead)
-    monkeypatch.setattr(decoder, "_searches_a_step", 2)
+    monkeypatch.setattr(decoder, "_burst", lambda: 1 + len(decoder._scheduler.running) // 2)
     together = run(decoder, searches + [replace(search) for search in searches], steps_between)
     assert max(hypothesis.batch for hypothesis in together) > 2
     for ours, expected in zip(together, alone * 2, strict=True):

@@ -67,7 +67,7 @@ class TorchDecoder:
         self._retired: list[tuple[list[_Entry], Download]] = []
         self.steps_ahead = 1 if device.type == "cuda" else 0
         self._cells_a_token = len(checkpoint.alignment_heads) * shape.max_source_positions
-        self._searches_a_step, self._least_burst = 8 * shape.decoder_layers, max(1, 16 // shape.decoder_layers)
+        self._layers = shape.decoder_layers
 
         self._stream = Stream(device)
         with self._stream.use():
@@ -92,8 +92,7 @@ class TorchDecoder:
         ready, self._retired = self._retired, []
         with self._stream.use():
             if self._scheduler:
-                burst = self._least_burst + len(self._scheduler.running) // self._searches_a_step
-                for _ in range(burst if self.steps_ahead else 1):
+                for _ in range(self._burst() if self.steps_ahead else 1):
                     self._launch(self._scheduler.plan())
                 self._launched.append((list(self._scheduler.running), Download(self._state.length)))
             while len(self._launched) > self.steps_ahead:
@@ -101,6 +100,11 @@ class TorchDecoder:
         if not (self.steps_ahead and self._scheduler):
             ready, self._retired = ready + self._retired, []
         return [ended for retired in ready for ended in self._hypotheses(*retired)]
+
+    def _burst(self) -> int:
+        """With company there is also an encoder to take turns with, and a burst should fill the decoder's turn."""
+        running = len(self._scheduler.running)
+        return max(1, (32 if running > 2 else 16) // self._layers) + running // (8 * self._layers)
 
     def _warm_up(self) -> None:
         """Run the parts of a step that no graph holds: admission, beams and alignment."""
