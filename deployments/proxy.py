@@ -18,7 +18,9 @@ _FOR_SERVE = {
 """With these a client could choose its replica, cut a stream short, or have its work go on after it has left."""
 
 _BODY = "rayscribe.body"
-_SMALL_BYTES = 1_000_000
+_MOST_BYTES = 1_000_000
+_MOST_ENCLOSED = 1024
+"""At once. The proxy holds such an upload twice until it is answered."""
 _PATIENCE = 0.25
 """Seconds. A slower upload gains nothing by it, and should be told at once if it is refused."""
 
@@ -49,26 +51,29 @@ class Enclose:
     """
 
     def __init__(self, app: ASGIApp) -> None:
-        self._app = app
+        self._app, self._room = app, asyncio.Semaphore(_MOST_ENCLOSED)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def replay() -> Message:
             return taken.popleft() if taken else await receive()
 
+        if self._room.locked() or not _is_small_upload(scope):
+            await self._app(scope, receive, send)
+            return
         taken: deque[Message] = deque()
-        if _is_small_upload(scope):
+        async with self._room:
             with suppress(TimeoutError):
                 async with asyncio.timeout(_PATIENCE):
                     while not taken or taken[-1].get("more_body"):
                         taken.append(await receive())
                 if taken[-1]["type"] == "http.request":
                     scope[_BODY] = [message["body"] for message in taken]
-        await self._app(scope, replay, send)
+            await self._app(scope, replay, send)
 
 
 def _is_small_upload(scope: Scope) -> bool:
     size = int(dict(scope["headers"]).get(b"content-length", 0))
-    return scope.get("method") == "POST" and "/v1/audio/" in scope["path"] and 0 < size <= _SMALL_BYTES
+    return scope.get("method") == "POST" and "/v1/audio/" in scope["path"] and 0 < size <= _MOST_BYTES
 
 
 def with_enclosed(scope: Scope, receive: Receive) -> Receive:

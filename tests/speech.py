@@ -26,14 +26,14 @@ HAS_TENSORRT = any(map(find_spec, ("tensorrt", "tensorrt_rtx_bindings")))
 TEXTS = [clip.text for clip in CLIPS]
 
 
-def encode(samples, container="wav", codec="pcm_s16le", rate=RATE, *, seekable=True, start=0.0, options=None):
+def encode(samples, container="wav", codec="pcm_s16le", rate=RATE, *, seekable=True, start=0.0, options=None, **coding):
     """A file's bytes. `samples` are at RATE: mono, or (channels, samples)."""
     samples = np.atleast_2d(samples).astype(np.float32)
     layout = {1: "mono", 2: "stereo", 6: "5.1", 8: "7.1"}[len(samples)]
     file = io.BytesIO()
     target = file if seekable else type("Pipe", (), {"write": file.write})()
     with av.open(target, "w", container, options=options) as output:
-        track = output.add_stream(codec, rate, layout=layout)
+        track = output.add_stream(codec, rate, layout=layout, **coding)
         for at in range(0, samples.shape[1], RATE):
             frame = av.AudioFrame.from_ndarray(samples[:, at : at + RATE].T.reshape(1, -1).copy(), "flt", layout)
             frame.rate, frame.time_base, frame.pts = RATE, Fraction(1, RATE), at + round(start * RATE)

@@ -194,8 +194,11 @@ def test_batches_fill_under_load_and_bad_files_spoil_none(client):
     assert decoder >= 4
 
 
-def test_a_long_file_lets_a_short_one_by_and_stops_when_its_client_leaves(client, ask):
-    with ask(encode(np.tile(LONG, 20)), stream=True) as stream:
+@pytest.mark.parametrize("enclosed", [False, True])
+def test_a_long_file_lets_a_short_one_by_and_stops_when_its_client_leaves(client, ask, enclosed):
+    file = encode(np.tile(LONG, 11), "ogg", "libopus", bit_rate=9000) if enclosed else encode(np.tile(LONG, 20))
+    assert (len(file) < 1_000_000) == enclosed
+    with ask(file, stream=True) as stream:
         next(stream)
         assert "young man" in ask().text
         assert max(batch_sizes(client, SHORT) + batch_sizes(client, SHORT)) > 1, "the long file was still under way"
