@@ -5,19 +5,30 @@ pass over memory, and together they would take two thirds as long as the product
 integers, because one of floats would be compiled to take them one at a time.
 """
 
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
 import numpy as np
 from numba import njit
 
 ZERO = 128
 """The unsigned byte that stands for 0."""
 
-_compiled = njit(cache=True, nogil=True, error_model="numpy", fastmath=True)
 
 _LOG2_E = np.float32(np.log2(np.e))
 _HALF, _ONE, _TINY = np.float32(0.5), np.float32(1), np.float32(1e-20)
 _POWERS = tuple(np.array([0.9999289, 0.6932763, 0.2426047, 0.0550888], np.float32))
 """Of the polynomial that is within 1e-4 of 2 ** x, from -0.5 to 0.5."""
 _GELU = tuple(np.array([1.5957691216, 0.0713548163], np.float32) * -_LOG2_E)
+
+
+def _compiled(function: Callable[..., Any]) -> Any:
+    compiler = partial(njit, function, nogil=True, error_model="numpy", fastmath=True)
+    try:
+        return compiler(cache=True)
+    except RuntimeError:  # No folder can be written to, so each start compiles.
+        return compiler()
 
 
 @_compiled
