@@ -135,11 +135,17 @@ class Tiling(NamedTuple):
 
 def _tilings(lanes: int, frames: int, width: int, dtype: torch.dtype) -> tuple[Tiling, Tiling]:
     """For the two passes."""
-    wide = dtype.itemsize > 2
+    if not _has_tensor_cores(dtype):
+        return Tiling(64, 32, stages=2), Tiling(32, 64, stages=2)  # Larger tiles would not fit in the registers.
     if lanes > FEW_LANES:
-        return Tiling(64, 128, stages=2 if wide else 4), Tiling(64, 128, stages=2 if wide else 3)
-    depth = 128 if wide or width % 256 else 256
+        return Tiling(64, 128, stages=4), Tiling(64, 128, stages=3)
+    depth = 128 if width % 256 else 256
     return Tiling(64, depth, width // depth), Tiling(depth, 64, triton.cdiv(frames, depth))
+
+
+def _has_tensor_cores(dtype: torch.dtype) -> bool:
+    """That Triton uses. Its interpreter takes any tiling."""
+    return dtype.itemsize == 2 and (not torch.cuda.is_available() or torch.cuda.get_device_capability() >= (8, 0))
 
 
 def attend_to_audio(query: Tensor, audio: Tensor, windows: Tensor, scale: float) -> Tensor:

@@ -1,7 +1,8 @@
 """Lets a kernel start while the one before it still runs, on GPUs that can (programmatic dependent launch).
 
 A step of few lanes is hundreds of kernels that each take about as long to start as to run. Every program of a chained
-kernel must call `await_inputs`. Until then it may read only what was there before the step, such as weights.
+kernel must call `await_inputs`. Until then it may read only what was written before the last kernel that is not
+chained: weights, and a step's lanes, which the embeddings follow.
 """
 
 from functools import cache
