@@ -31,7 +31,9 @@ class Relay(Generic[Item]):
         stage.place = outbox.place
         metrics.watch_cache(settings.model, name, "handoff", lambda: outbox.used, outbox.slots)
         self._wait = batching.batch_wait_ms / 1000
-        self._crowd_wait = max(self._wait, _CROWD_WAIT * (name == "encoder" and settings.device == "cuda"))
+        self._crowd_wait = (
+            max(self._wait, _CROWD_WAIT) if (name, settings.device) == ("encoder", "cuda") else self._wait
+        )
         self._idle = asyncio.Event()
         self._idle.set()
         # Serve sends the item that overfills a weighed batch to the back of the queue, so windows are only counted.

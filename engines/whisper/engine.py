@@ -32,6 +32,10 @@ _WORKING_BYTES = 3 << 29
 """The CUDA context, the graphs and their activations."""
 _ALIGNED_CELLS = 1 << 24
 """Attention weights that are held at once, to align the words of searches that end together."""
+_LAYERS_A_BURST = 32
+"""So many fill the decoder's turn on a GPU that it shares. Nearly alone, half as many end a search sooner."""
+_SEARCHES_A_LAYER = 8
+"""A layer takes about as long as the host needs to admit and retire for so many searches."""
 
 
 @dataclass(eq=False, kw_only=True)
@@ -102,9 +106,9 @@ class TorchDecoder:
         return [ended for retired in ready for ended in self._hypotheses(*retired)]
 
     def _burst(self) -> int:
-        """With company there is also an encoder to take turns with, and a burst should fill the decoder's turn."""
         running = len(self._scheduler.running)
-        return max(1, (32 if running > 2 else 16) // self._layers) + running // (8 * self._layers)
+        least = _LAYERS_A_BURST if running > 2 else _LAYERS_A_BURST // 2
+        return max(1, least // self._layers) + running // (_SEARCHES_A_LAYER * self._layers)
 
     def _warm_up(self) -> None:
         """Run the parts of a step that no graph holds: admission, beams and alignment."""
