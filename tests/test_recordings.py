@@ -10,6 +10,7 @@ import pytest
 from speech import AUDIO, TEXTS, encode, music, reading, ring_tone, silence, transcribe, upload, wer
 
 from engines.audio import RATE
+from engines.embedded import Embedded, local_settings
 from engines.families import open_family
 from engines.options import Chunking, Options
 from engines.pipeline import Pipeline
@@ -85,12 +86,12 @@ def test_real_repetition_is_kept(base):
     assert transcribe(base, np.tile(AUDIO[1], 9)).text.count("young man") == 9
 
 
-def test_a_chant_is_decoded_with_bounded_work_and_later_speech_is_recovered(base):
+def test_a_chant_is_decoded_with_bounded_work_and_later_speech_is_recovered():
     """A syllable repeated for half a minute sends greedy decoding into a loop."""
     chant = np.tile(AUDIO[0][round(4.3 * RATE) : round(4.55 * RATE)], 116)
-    transcript = transcribe(
-        base, np.concatenate([chant, silence(1), AUDIO[0]]), chunking=Chunking(threshold=0.05), languages=("en",)
-    )
+    recording = np.concatenate([chant, silence(1), AUDIO[0]])
+    with Embedded(local_settings({"model": "openai/whisper-tiny", "precision": "fp32"})) as tiny:
+        transcript = transcribe(tiny, recording, chunking=Chunking(threshold=0.05), languages=("en",))
     assert transcript.text.endswith("in his power to do for them.")
     assert len(transcript.tokens) < 448
 

@@ -87,6 +87,7 @@ def test_dotted_keys_from_the_command_line():
         ({"models": {"tiny.en": {"model": "a"}}}, r"'tiny\.en' cannot be a short name"),
         ({"models": {"a": {"precision": "fp32"}}}, r"models\.a\.model is required"),
         ({"models.a.model": "b", "models.a.ingress.gpu": 1}, r"models\.a: ingress"),
+        ({"models.a.model": "b", "models.a.limits.streams": 1}, r"models\.a: streams"),
         ({"models.a.model": "b", "models.a.encoder.size": 1}, r"models\.a: unknown setting 'encoder\.size'"),
     ],
 )
