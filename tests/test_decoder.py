@@ -28,7 +28,12 @@ def decoder():
 
 
 def through(stage, items):
-    return [asyncio.run(unwrap(output)).tensor for output in asyncio.run(stage(items))]
+    async def tensors():
+        return [
+            output if isinstance(output, Exception) else (await unwrap(output)).tensor for output in await stage(items)
+        ]
+
+    return asyncio.run(tensors())
 
 
 @pytest.fixture(scope="module")
@@ -137,7 +142,6 @@ def test_a_bad_search_fails_alone(decoder, searches, alone):
 
 def test_a_bad_item_does_not_fail_its_batch_mates():
     stage = feature_stage(open_family(SETTINGS), SETTINGS)
-    first, bad, last = asyncio.run(stage([AUDIO[0], np.zeros(500_000, np.float32), AUDIO[1]]))
+    first, bad, last = through(stage, [AUDIO[0], np.zeros(500_000, np.float32), AUDIO[1]])
     assert isinstance(bad, ValueError)
-    for output, expected in zip((first, last), through(stage, AUDIO[:2]), strict=True):
-        torch.testing.assert_close(asyncio.run(unwrap(output)).tensor, expected)
+    torch.testing.assert_close([first, last], through(stage, AUDIO[:2]))
