@@ -83,3 +83,18 @@ def test_clips_together_are_heard_as_they_are_alone(pipeline):
 def test_two_ranks_hear_what_one_does(pipeline):
     with Embedded(INT8.model_copy(update={"tensor_parallel": 2})) as split:
         assert wer(transcribe(pipeline, AUDIO[1]).text, transcribe(split, AUDIO[1]).text) == 0
+
+
+@torch.no_grad()
+def test_a_lanes_logits_depend_on_no_other_lane():
+    network = LoadedDecoder(Checkpoint(INT8.model), INT8, World())
+    cache, random = network.cache(11), torch.Generator().manual_seed(0)
+    cache.past.normal_(generator=random)
+    cache.admit(0, torch.randn(cache.audio.shape[1:], generator=random))
+
+    def logits(slots):
+        origins = slots[:, None].expand(-1, 448)
+        return network(Lanes(500 + slots, slots, 3 + 9 * slots, origins, slots * 0), cache)[0]
+
+    slots = torch.arange(11)
+    assert torch.equal(logits(slots), torch.cat([logits(part) for part in slots.split([1, 2, 3, 5])]))
