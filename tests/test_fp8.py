@@ -26,15 +26,15 @@ def features():
 
 
 def test_no_input_reaches_the_end_of_the_range(encoder, features):
-    def record(linear, inputs):
-        peaks.append(inputs[0].float().abs().max() * (1 if inputs[0].dtype == FP8 else linear._input_gain))
+    def record(_, inputs):
+        peaks.append(inputs[0].float().abs().max())
 
     peaks = []
     hooks = [each.register_forward_pre_hook(record) for each in encoder.modules() if isinstance(each, Fp8Linear)]
     assert encoder(torch.cat([features, 1000 * torch.randn_like(features[:1])])).isfinite().all()
     for hook in hooks:
         hook.remove()
-    assert len(peaks) == 12
+    assert len(peaks) == 3
     assert 1 < min(peaks) < max(peaks) < torch.finfo(FP8).max
 
 

@@ -2,7 +2,6 @@
 
 from typing import NamedTuple
 
-import torch
 from torch import Tensor, nn
 
 from engines.ops import ops_for
@@ -14,7 +13,8 @@ class Normed(NamedTuple):
 
 
 class AddNorm(nn.LayerNorm):
-    normed_dtype: torch.dtype | None = None
+    rounds = False
+    """Whether `normed` is `Rounded`, for a layer that takes that."""
 
     def forward(self, stream: Tensor, update: Tensor) -> Normed:  # type: ignore[override]
-        return Normed(*ops_for(stream).add_norm(stream, update, self, self.normed_dtype))
+        return Normed(*ops_for(stream).add_norm(stream, update, self, self.rounds))

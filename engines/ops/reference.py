@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from itertools import groupby
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -13,13 +14,23 @@ _LANES_A_PRODUCT = 8
 """A CPU's product rounds differently for each number of rows, and int8 magnifies the last bit."""
 
 
+class Rounded(NamedTuple):
+    """Rows in int8, each with its own step."""
+
+    values: Tensor
+    steps: Tensor
+
+    def restored(self) -> Tensor:
+        return self.values * self.steps[..., None]
+
+
 def add_norm(
-    stream: Tensor, update: Tensor, norm: nn.LayerNorm, dtype: torch.dtype | None = None
-) -> tuple[Tensor, Tensor]:
+    stream: Tensor, update: Tensor, norm: nn.LayerNorm, rounds: bool = False
+) -> tuple[Tensor, Tensor | Rounded]:
     """The residual stream with `update` added, and its normalised copy."""
     stream = stream + update
     normed = layer_norm(stream, norm.normalized_shape, norm.weight, norm.bias, norm.eps)
-    return stream, normed.to(dtype) if dtype else normed
+    return stream, to_int8(normed) if rounds else normed
 
 
 def project_heads(x: Tensor, weights: Tensor) -> Tensor:
@@ -73,17 +84,20 @@ def lanes_by_window(windows: Tensor) -> Iterator[tuple[int, slice]]:
             yield window, lanes
 
 
-def to_fp8(x: Tensor, gain: float) -> Tensor:
-    most = torch.finfo(torch.float8_e4m3fn).max
-    return (x * gain).clamp_(-most, most).to(torch.float8_e4m3fn)
+def to_int8(x: Tensor) -> Rounded:
+    steps = x.abs().amax(-1).float().clamp_(min=1e-20) / 127
+    return Rounded((x / steps[..., None]).round_().to(torch.int8), steps)
 
 
-def fp8_linear(
-    x: Tensor, weight: Tensor, scale: Tensor, bias: Tensor, with_gelu: bool, output_gain: float | None
-) -> Tensor:
-    """x and weight are FP8, and `scale` undoes their gains. The result is FP8 if it has a gain, else as the bias."""
-    result = project(x.float(), weight.float() * scale, bias.float(), with_gelu)
-    return to_fp8(result, output_gain) if output_gain else result.to(bias.dtype)
+def int8_linear(x: Rounded, weight: Rounded, bias: Tensor, with_gelu: bool, output_gain: float | None) -> Tensor:
+    """The result is FP8 if it has a gain, else as the bias."""
+    result = project(x.restored(), weight.restored(), bias.float(), with_gelu)
+    return (result * output_gain).to(torch.float8_e4m3fn) if output_gain else result.to(bias.dtype)
+
+
+def fp8_linear(x: Tensor, weight: Tensor, scale: Tensor, bias: Tensor) -> Tensor:
+    """x and weight are FP8, and `scale` undoes their gains."""
+    return project(x.float(), weight.float() * scale, bias.float()).to(bias.dtype)
 
 
 def attend_by_distance(

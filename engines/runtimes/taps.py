@@ -9,6 +9,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from engines.errors import InputError
+from engines.ops.reference import Rounded
 
 OUTPUT = "output"
 
@@ -31,8 +32,11 @@ def _trace(module: nn.Module, features: Tensor, wanted: Sequence[str] | None) ->
 def _named(name: str, result: Any) -> Iterator[tuple[str, Tensor]]:
     if isinstance(result, Tensor):
         yield name, result
+    elif isinstance(result, Rounded):
+        yield name, result.restored()
     else:
-        yield from ((f"{name}.{field}", tensor) for field, tensor in result._asdict().items())
+        for field, inner in result._asdict().items():
+            yield from _named(f"{name}.{field}", inner)
 
 
 def tensor_shapes(module: nn.Module, features: Tensor) -> dict[str, tuple[int, ...]]:

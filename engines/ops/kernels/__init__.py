@@ -2,7 +2,8 @@
 
 from engines.ops.kernels.audio import attend_to_audio
 from engines.ops.kernels.conformer import attend_by_distance, convolve_clips
-from engines.ops.kernels.fp8 import fp8_linear, to_fp8
+from engines.ops.kernels.fp8 import fp8_linear
+from engines.ops.kernels.int8 import int8_linear, to_int8
 from engines.ops.kernels.norm import add_norm
 from engines.ops.kernels.past import attend_to_past
 from engines.ops.kernels.products import linear, project_heads
@@ -16,7 +17,8 @@ __all__ = [
     "convolve_clips",
     "fp8_linear",
     "halve",
+    "int8_linear",
     "linear",
     "project_heads",
-    "to_fp8",
+    "to_int8",
 ]

@@ -15,10 +15,14 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 
 @cache
+def has_copy_engine() -> bool:
+    """Which fetches whole tiles (TMA). The same GPUs can chain kernels."""
+    return torch.cuda.is_available() and torch.cuda.get_device_capability() >= (9, 0)
+
+
 def chained() -> dict[str, Any]:
     """The keywords with which to launch."""
-    able = torch.cuda.is_available() and torch.cuda.get_device_capability() >= (9, 0)
-    return {"CHAINED": True, "launch_pdl": True} if able else {"CHAINED": False}
+    return {"CHAINED": True, "launch_pdl": True} if has_copy_engine() else {"CHAINED": False}
 
 
 @triton.jit

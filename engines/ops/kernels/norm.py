@@ -5,7 +5,9 @@ import triton
 import triton.language as tl
 from torch import Tensor, nn
 
+from engines.ops.kernels.int8 import empty_rounded, store_rounded
 from engines.ops.kernels.launch import await_inputs, chained
+from engines.ops.reference import Rounded
 
 
 @triton.jit
@@ -16,6 +18,7 @@ def _add_norm(
     bias: tl.tensor,
     total: tl.tensor,
     normed: tl.tensor,
+    steps: tl.tensor | None,
     eps: float,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
@@ -31,14 +34,17 @@ def _add_norm(
     x = x.to(tl.float32)
     x = tl.where(inside, x - tl.sum(x) / WIDTH, 0)
     x *= tl.rsqrt(tl.sum(x * x) / WIDTH + eps)
-    tl.store(normed + at, x * gain + offset, inside)
+    if steps is None:
+        tl.store(normed + at, x * gain + offset, inside)
+    else:
+        store_rounded(tl.where(inside, x * gain + offset, 0), normed + at, steps + tl.program_id(0), inside)
 
 
 def add_norm(
-    stream: Tensor, update: Tensor, norm: nn.LayerNorm, dtype: torch.dtype | None = None
-) -> tuple[Tensor, Tensor]:
+    stream: Tensor, update: Tensor, norm: nn.LayerNorm, rounds: bool = False
+) -> tuple[Tensor, Tensor | Rounded]:
     stream, update = stream.contiguous(), update.contiguous()
-    total, normed = torch.empty_like(stream), torch.empty_like(stream, dtype=dtype)
+    total, normed = torch.empty_like(stream), empty_rounded(stream) if rounds else torch.empty_like(stream)
     width = stream.shape[-1]
     _add_norm[(stream.numel() // width,)](
         stream,
@@ -46,10 +52,11 @@ def add_norm(
         norm.weight,
         norm.bias,
         total,
-        normed,
+        *(normed if rounds else (normed, None)),
         norm.eps,
         width,
         triton.next_power_of_2(width),
+        num_warps=2 if rounds else 4,
         **chained(),
     )
     return total, normed
