@@ -14,7 +14,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from engines.ops.kernels.launch import await_inputs, chained
+from engines.ops.kernels.audio_shared import FEWEST_IN_ALL, attend_in_bundles
+from engines.ops.kernels.launch import await_inputs, chained, has_copy_engine
 
 FEW_LANES = 8
 
@@ -37,10 +38,10 @@ def _score_frames(
 ) -> None:
     part, lane, head = tl.program_id(0), tl.program_id(2), tl.arange(0, ALL_HEADS)[None, :]
     frame = tl.program_id(1) * SOME_FRAMES + tl.arange(0, SOME_FRAMES)[:, None]
+    await_inputs(CHAINED and PARTS == 1)
     channel, window = part * SOME_CHANNELS + tl.arange(0, SOME_CHANNELS), tl.load(windows + lane)
-    if window < 0 or PARTS == 1:
-        await_inputs(CHAINED)
     if window < 0:
+        await_inputs(CHAINED)
         return
     x_at = audio + (window * FRAMES + frame) * WIDTH + channel[None, :]
     q_at = query + (lane * HEADS + head) * WIDTH + channel[:, None]
@@ -97,10 +98,10 @@ def _mix_frames(
     # Last lane first: its audio is what `_score_frames` left in the L2 cache.
     part, lane, head = tl.program_id(0), tl.num_programs(2) - 1 - tl.program_id(2), tl.arange(0, ALL_HEADS)[None, :]
     channel = tl.program_id(1) * SOME_CHANNELS + tl.arange(0, SOME_CHANNELS)[:, None]
+    await_inputs(CHAINED and PARTS == 1)
     window, row = tl.load(windows + lane), lane * HEADS + head
-    if window < 0 or PARTS == 1:
-        await_inputs(CHAINED)
     if window < 0:
+        await_inputs(CHAINED)
         return
     mix = tl.zeros((SOME_CHANNELS, ALL_HEADS), tl.float32)
     for first in range(0, FRAMES, SOME_FRAMES * PARTS):
@@ -150,6 +151,8 @@ def _has_tensor_cores(dtype: torch.dtype) -> bool:
 
 def attend_to_audio(query: Tensor, audio: Tensor, windows: Tensor, scale: float) -> Tensor:
     attend = _for_many_lanes(*query.shape[1:], query.dtype) if len(query) > FEW_LANES else attend_in_two_passes
+    if len(query) > FEWEST_IN_ALL.value and query.itemsize == 2 and has_copy_engine():
+        return attend_in_bundles(attend, query, audio, windows, scale)
     return attend(query, audio, windows, scale)
 
 

@@ -222,7 +222,7 @@ def _join_parts(
         new_peak = tl.maximum(peak, tl.max(log_mass, 0))
         gain, decay, peak = tl.exp2(log_mass - new_peak), tl.exp2(peak - new_peak), new_peak
         mix, mass = mix * decay + tl.sum(sums * gain, 0), mass * decay + tl.sum(gain, 0)
-    tl.store(result + (lane * HEADS + head) * WIDTH + channel, mix / tl.maximum(mass, 1), head < HEADS)
+    tl.store(result + (lane * HEADS + head) * WIDTH + channel, mix / mass, (head < HEADS) & (window >= 0))
 
 
 def attend(query: Tensor, audio: Tensor, windows: Tensor, scale: float) -> Tensor:
