@@ -2,6 +2,7 @@
 
 import os
 from copy import deepcopy
+from functools import partial
 
 import numpy as np
 import pytest
@@ -14,7 +15,9 @@ pytest.importorskip("triton")
 
 from engines.layouts import clip_numbers
 from engines.ops import kernels, reference
+from engines.ops.fp8 import FP8
 from engines.ops.kernels import audio, paths
+from engines.ops.kernels.audio_shared import attend_in_bundles
 from engines.whisper.alignment import first_frames
 from engines.whisper.checkpoint import Checkpoint
 from engines.whisper.choice import Chooser
@@ -103,16 +106,47 @@ def test_attend_to_audio_in_one_pass(random, heads, width, windows):
     assert audio._for_many_lanes(heads, width, dtype) is audio_once.attend
 
 
+@pytest.mark.parametrize(
+    "windows",
+    [[2] * 5 + [-1, 0, 0] + [1] * 45 + [0, 2, 2, 2], [0, 0, 0, 1, *[-1] * 60]]
+    + [[window for window in (0, 1, -1, 2) * 20 for _ in range(5)]] * (DEVICE == "cuda"),
+    ids=len,
+)
+def test_attend_to_audio_in_bundles(random, windows):
+    if random(1).itemsize > 2:
+        pytest.skip("for 16 bits only")
+    if DEVICE == "cpu":
+        check_attention(partial(attend_in_bundles, reference.attend_to_audio), random, 6, 128, windows)
+    else:
+        for heads, width in ((20, 1280), (10, 1280), (6, 384)):
+            check_attention(kernels.attend_to_audio, random, heads, width, windows)
+
+
+@pytest.mark.parametrize("width", [384, 1280])
+def test_rounding_to_int8(random, width):
+    x, norm = random(2, 3, width) * random(2, 3, 1), torch.nn.LayerNorm(width).to(DEVICE)
+    norm.weight.data, norm.bias.data, x[0, 0] = random(width), random(width), 0
+    rounded = kernels.to_int8(x), kernels.add_norm(x, x, norm, rounds=True)[1]
+    exact = x.float(), reference.add_norm(x.float(), x.float(), norm.float())[1]
+    for result, rows in zip(rounded, exact, strict=True):
+        torch.testing.assert_close(result.steps, reference.to_int8(rows).steps)
+        assert ((result.restored() - rows).abs() <= 0.501 * result.steps[..., None]).all()
+
+
 @pytest.mark.skipif(DEVICE == "cpu" or torch.cuda.get_device_capability() < (8, 9), reason="needs a GPU with FP8")
-@pytest.mark.parametrize(("with_gelu", "gain"), [(False, None), (True, 4.0)])
 @pytest.mark.parametrize(("rows", "outputs"), [(100, 400), (100, 384), (3000, 5120)])
-def test_fp8_linear(with_gelu, gain, rows, outputs):
-    x, weight, bias = (torch.randn(shape, device=DEVICE).half() for shape in ((rows, 1280), (outputs, 1280), outputs))
-    assert torch.equal(kernels.to_fp8(x, 256.0).float(), reference.to_fp8(x, 256.0).float())
-    inputs = (reference.to_fp8(x, 8), reference.to_fp8(weight, 2), torch.tensor(1e-3, device=DEVICE), bias)
-    result, expected = (ops.fp8_linear(*inputs, with_gelu, gain) for ops in (kernels, reference))
-    assert result.dtype == expected.dtype
-    assert (result.float() - expected.float()).norm() / expected.float().norm() < (0.02 if gain else 0.004)
+def test_8_bit_products(rows, outputs):
+    shapes = ((2, rows, 1280), (outputs, 1280), outputs)
+    x, weight, bias = (torch.randn(shape, device=DEVICE).half() for shape in shapes)
+    in_int8 = (reference.to_int8(x), reference.to_int8(weight / 20), bias)
+    for name, inputs, tolerance in (
+        ("int8_linear", (*in_int8, False, None), 0.001),
+        ("int8_linear", (*in_int8, True, 4.0), 0.02),
+        ("fp8_linear", (x.to(FP8), weight.to(FP8), torch.tensor(0.05, device=DEVICE), bias), 0.004),
+    ):
+        result, expected = (getattr(ops, name)(*inputs) for ops in (kernels, reference))
+        assert result.dtype == expected.dtype
+        assert (result.float() - expected.float()).norm() / expected.float().norm() < tolerance
 
 
 def test_best_paths():
@@ -136,7 +170,8 @@ def test_the_fused_choice_is_that_of_the_rules():
         {"prompt": [ids.previous, 7, *timed], "timestamps": True, "last_opening": ids.size},
         {"prompt": timed, "timestamps": True},
         {"prompt": timed, "timestamps": True, "temperature": 0.9, "seed": 2**32 + 5},
-        {"prompt": timed, "beam_size": 2},
+        {"prompt": timed, "timestamps": True, "beam_size": 8},
+        {"prompt": [*timed, ids.no_timestamps], "beam_size": 8},
     ] * (40 if DEVICE == "cuda" else 1)
     shared = {"states": None, "frames": 1, "language_bias": random.normal(size=99), "min_length": 0, "max_length": 11}
     expected = Slots(len(variants), 448, ids, device)
@@ -149,10 +184,25 @@ def test_the_fused_choice_is_that_of_the_rules():
         logits[:, favourites] += random.uniform(0, 4.5, (len(slots), len(favourites)))
         for choose, table in zip(choosers, (expected, state), strict=True):
             choose(torch.tensor(logits, device=device).float(), table, slots, torch.full_like(slots, position))
+        torch.testing.assert_close(state.candidate_logprobs, expected.candidate_logprobs, atol=1e-5, rtol=1e-4)
+        assert torch.equal(*(table.candidates[expected.candidate_logprobs.isfinite()] for table in (state, expected)))
+        for table in (expected, state):
+            beams = (table.beam_size > 1) & (table.prompt_length <= position + 1)
+            table.tokens[beams, position + 1] = expected.candidates[beams, 1]
     for name in ("tokens", "length", "logprobs", "no_speech_prob"):
         torch.testing.assert_close(
             *(getattr(table, name)[: state.idle] for table in (state, expected)), atol=1e-5, rtol=1e-4
         )
+
+
+def test_a_beams_candidates_differ_where_logits_tie():
+    checkpoint, device = Checkpoint("openai/whisper-tiny"), torch.device(DEVICE)
+    ids, slot = Tokenizer(checkpoint), torch.zeros(1, dtype=torch.int64, device=device)
+    state, logits = Slots(1, 448, ids, device), torch.zeros(1, ids.size, dtype=torch.float16, device=device)
+    state.assign([(Search(None, 1, [ids.start], np.zeros(99), 0, 9, beam_size=5), [0])])
+    logits[0, [30000, 700, 600]], logits[0, [9000, 650, 40000]] = 2, 1
+    FusedChooser(ids, checkpoint.suppressed_tokens, device)(logits, state, slot, slot)
+    assert state.candidates[0, :6].tolist() == [ids.end, 600, 700, 30000, 650, 9000]
 
 
 def packed_clips():

@@ -3,14 +3,13 @@
 import torch
 from torch import Tensor
 
-from engines.whisper.rules import NEVER
 from engines.whisper.slots import Slots
 
 
-def advance_beams(state: Slots, logprobs: Tensor, slots: Tensor, positions: Tensor, end: int) -> None:
+def advance_beams(state: Slots, sources: Tensor, slots: Tensor, positions: Tensor, end: int) -> None:
     """Extend searches of equal width by a token each.
 
-    logprobs: (searches, width, vocabulary), which is overwritten. slots: (searches, width).
+    slots: (searches, width). sources: likewise, the slots that hold their candidates.
     positions: (searches,), where the new tokens go.
     A search ends once `width` beams have ended. The best of them by mean log-probability is its result.
     """
@@ -18,9 +17,8 @@ def advance_beams(state: Slots, logprobs: Tensor, slots: Tensor, positions: Tens
     slots = torch.where(state.length[slots] > 0, state.idle, slots)
     first, scores = slots[:, 0], state.score[slots]
 
-    end_logprobs = logprobs[..., end].clone()
-    logprobs[..., end].fill_(NEVER)
-    top_logprobs, top_tokens = logprobs.topk(width)
+    end_logprobs = state.candidate_logprobs[sources, 0]
+    top_logprobs, top_tokens = (table[sources, 1 : width + 1] for table in (state.candidate_logprobs, state.candidates))
     new_scores, picks = (scores[..., None] + top_logprobs).flatten(1).topk(width)
 
     # A beam ends if its end token beats the last beam that goes on.

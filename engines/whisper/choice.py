@@ -5,7 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from engines.whisper.rules import Rules, Sampler
+from engines.options import MAX_BEAM_SIZE
+from engines.whisper.rules import NEVER, Rules, Sampler
 from engines.whisper.slots import Slots
 from engines.whisper.tokenizer import Tokenizer
 
@@ -16,7 +17,7 @@ class Chooser:
         self.sample = Sampler(tokenizer.size, device)
 
     def __call__(self, logits: Tensor, state: Slots, slots: Tensor, positions: Tensor) -> None:
-        """Beams are left to `advance_beams`."""
+        """A beam gets candidates, among which `advance_beams` chooses."""
         tokenizer, following = self.tokenizer, positions + 1
         starting = torch.where(positions == state.start_position[slots], slots, state.idle)
         state.no_speech_prob[starting] = logits.softmax(1, dtype=torch.float32)[:, tokenizer.no_speech]
@@ -27,8 +28,14 @@ class Chooser:
 
         logprobs = self.rules(logits, state, slots, positions)
         tokens = self.sample(logprobs, state.temperature[slots], state.seed[slots], positions)
-        choosing = torch.where((following >= state.prompt_length[slots]) & ~state.is_beam[slots], slots, state.idle)
+        generating, is_beam = following >= state.prompt_length[slots], state.beam_size[slots] > 1
+        choosing = torch.where(generating & ~is_beam, slots, state.idle)
         state.tokens[choosing, following] = tokens
         state.logprobs[choosing, following] = logprobs.gather(1, tokens[:, None])[:, 0]
         over = (tokens == tokenizer.end) | (following + 1 >= state.max_length[slots])
         state.length[choosing] = (following + 1) * over
+
+        beams, logprobs = slots[generating & is_beam], logprobs[generating & is_beam]
+        state.candidates[beams, 0], state.candidate_logprobs[beams, 0] = tokenizer.end, logprobs[:, tokenizer.end]
+        logprobs[:, tokenizer.end] = NEVER
+        state.candidate_logprobs[beams, 1:], state.candidates[beams, 1:] = logprobs.topk(MAX_BEAM_SIZE)

@@ -6,12 +6,13 @@ import triton.language as tl
 from torch import Tensor
 
 from engines.ops.kernels.launch import await_inputs, chained
+from engines.options import MAX_BEAM_SIZE
 from engines.whisper.choice import Chooser
 from engines.whisper.rules import LATEST_FIRST_TIMESTAMP, NOISE_OFFSETS, NOISE_STRIDE
 from engines.whisper.slots import Slots
 
 _BLOCK = 2048
-_NEVER = tl.constexpr(-float("inf"))
+_NEVER, _CANDIDATES = tl.constexpr(-float("inf")), tl.constexpr(MAX_BEAM_SIZE + 1)
 _LATEST_FIRST, _OFFSETS, _STRIDE = map(tl.constexpr, (LATEST_FIRST_TIMESTAMP, NOISE_OFFSETS, NOISE_STRIDE))
 
 
@@ -30,6 +31,14 @@ def _draw(
         noise + (seed + position * _STRIDE) % _OFFSETS + id, tl.where(heat > 0, x, _NEVER) > _NEVER, other=0
     )
     return tl.max(x + heat * gumbel, 0, return_indices=True)
+
+
+@triton.jit
+def _best_after(x: tl.tensor, id: tl.tensor, last: tl.tensor, last_id: tl.tensor) -> tuple:
+    """The id that follows one of value `last`, best first and ties by id. And the value that follows that."""
+    x = tl.where((x < last) | ((x == last) & (id > last_id)), x, _NEVER)
+    best = tl.min(id) + tl.argmax(x, 0)
+    return best, tl.max(tl.where(id == best, _NEVER, x))
 
 
 @triton.jit
@@ -78,6 +87,7 @@ def _choose(
     progress: tl.tuple,
     idle: int,
     END: tl.constexpr,
+    BLANK: tl.constexpr,
     NO_SPEECH: tl.constexpr,
     FIRST_TIMESTAMP: tl.constexpr,
     SIZE: tl.constexpr,
@@ -96,10 +106,10 @@ def _choose(
         max_length,
         timestamps,
         last_opening,
-        is_beam,
+        beam_size,
         language_bias,
     ) = asked
-    tokens, logprobs, length, no_speech_prob = progress
+    tokens, logprobs, length, no_speech_prob, candidates, candidate_logprobs = progress
     BLOCKS: tl.constexpr = (END + BLOCK - 1) // BLOCK
     tl.static_assert(BLOCKS < 32 and SIZE - END <= BLOCK and CONTEXT <= BLOCK)
     await_inputs(CHAINED)
@@ -127,11 +137,11 @@ def _choose(
             tl.store(tokens + next_cell, END + tl.argmax(raw + bias, 0))
 
     generated = position + 1 - tl.load(prompt_length + slot)
-    if generated < 0 or tl.load(is_beam + slot):
+    if generated < 0:
         return
     past = tl.arange(0, BLOCK)
     highest = tl.max(tl.load(tokens + slot * CONTEXT + past, past <= position, other=0))
-    last, timed = tl.load(tokens + next_cell - 1), tl.load(timestamps + slot)
+    last, timed = tl.load(tokens + next_cell - 1), tl.load(timestamps + slot) > 0
     opened = (last >= FIRST_TIMESTAMP) & (
         (tl.load(tokens + next_cell - 2, position > 0) >= FIRST_TIMESTAMP) | (generated < 2)
     )
@@ -146,10 +156,28 @@ def _choose(
     text_blocks = tl.where(closed | ((generated == 0) & timed), 0, BLOCKS)
     due = _log_sum_exp(times) > tl.maximum(tl.max(tl.load(summary + 2, block < text_blocks, other=_NEVER)), ending)
     has_text, x = block < tl.where(due, 0, text_blocks), tl.where(id == END, tl.where(due, _NEVER, ending), times)
+    mass = _log_sum_exp(tl.where(block == BLOCKS, _log_sum_exp(x), tl.load(summary + 1, has_text, other=_NEVER)))
+
+    if tl.load(beam_size + slot) > 1:
+        # The next best token is the peak of some block, so only that block is read again.
+        peaks = tl.where(block == BLOCKS, tl.max(times), tl.load(summary + 2, has_text, other=_NEVER))
+        value, candidate = float("inf"), END
+        tl.store(candidates + slot * _CANDIDATES, END)
+        tl.store(candidate_logprobs + slot * _CANDIDATES, tl.where(due, _NEVER, ending) - mass)
+        for rank in range(1, tl.load(beam_size + slot) + 1):
+            peak, source = tl.max(peaks, 0, return_indices=True)
+            ids = tl.where(source == BLOCKS, id, source * BLOCK + past)
+            allowed = (ids < END) & (ids != tl.where(generated > 0, END, BLANK))
+            text = tl.load(logits + ids, allowed, other=_NEVER) + tl.load(banned + ids, allowed, other=0)
+            candidate, next_peak = _best_after(tl.where(source == BLOCKS, times, text), ids, value, candidate)
+            value, peaks = peak, tl.where(block == source, tl.minimum(next_peak, peak), peaks)
+            tl.store(candidates + slot * _CANDIDATES + rank, candidate)
+            tl.store(candidate_logprobs + slot * _CANDIDATES + rank, peak - mass)
+        return
+
     drawn, index = _draw(x, id, noise, tl.load(temperature + slot), tl.load(seed + slot), position)
     drawn_text, best = tl.max(tl.load(summary + 3, has_text, other=_NEVER), 0, return_indices=True)
     token = tl.where(drawn_text >= drawn, tl.load(summaries + (lane * BLOCKS + best) * 5 + 4).to(tl.int32), END + index)
-    mass = _log_sum_exp(tl.where(block == BLOCKS, _log_sum_exp(x), tl.load(summary + 1, has_text, other=_NEVER)))
     tl.store(tokens + next_cell, token)
     tl.store(logprobs + next_cell, tl.load(logits + token) - mass)
     tl.store(length + slot, position + 2, (token == END) | (position + 2 >= tl.load(max_length + slot)))
@@ -165,11 +193,19 @@ class FusedChooser(Chooser):
             *shared, sampling, tokenizer.end, self.rules.blank, _BLOCK, **chained()
         )
         limits = (state.start_position, state.min_length, state.max_length, state.timestamps, state.last_opening)
+        beams = (state.candidates, state.candidate_logprobs)
         _choose[(lanes,)](
             *shared,
-            (*sampling, *limits, state.is_beam, state.language_bias),
-            (state.tokens, state.logprobs, state.length, state.no_speech_prob),
-            *(state.idle, tokenizer.end, tokenizer.no_speech, tokenizer.first_timestamp, tokenizer.size),
+            (*sampling, *limits, state.beam_size, state.language_bias),
+            (state.tokens, state.logprobs, state.length, state.no_speech_prob, *beams),
+            *(
+                state.idle,
+                tokenizer.end,
+                self.rules.blank,
+                tokenizer.no_speech,
+                tokenizer.first_timestamp,
+                tokenizer.size,
+            ),
             *(len(tokenizer.language_ids) * tokenizer.multilingual, state.tokens.shape[1], _BLOCK),
             **chained(),
         )

@@ -136,20 +136,19 @@ class TorchDecoder:
             self._cache.admit(entry.slots[0], entry.search.states)
         if plan.admitted:
             self._state.assign([(entry.search, entry.slots) for entry in plan.admitted])
-        logits = self._run(plan)
+        self._run(plan)
 
         by_width = defaultdict(list)
         for entry, lanes in plan.choosing.items():
             if entry.width > 1:
                 # The host may have fed a search past its end, which it has yet to learn of.
                 position = min(entry.fed, entry.search.max_length - 1)
-                by_width[entry.width].append([lanes, entry.slots, [position] * entry.width])
+                by_width[entry.width].append(
+                    [[plan.slots[lane] for lane in lanes], entry.slots, [position] * entry.width]
+                )
         for searches in by_width.values():
             sources, slots, positions = upload(searches, self._device).unbind(1)
-            logprobs = self._choose.rules(
-                logits[sources.flatten()], self._state, slots.flatten(), positions.flatten() - 1
-            )
-            advance_beams(self._state, logprobs.unflatten(0, slots.shape), slots, positions[:, 0], self._tokenizer.end)
+            advance_beams(self._state, sources, slots, positions[:, 0], self._tokenizer.end)
 
     def _advance(self, slots: Tensor, positions: Tensor) -> Tensor:
         """The step itself, which on a GPU is captured as a graph."""

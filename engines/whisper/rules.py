@@ -26,7 +26,7 @@ class Rules:
         """Log-probabilities over the tokens that may come next."""
         end, first_timestamp = self._tokenizer.end, self._tokenizer.first_timestamp
         logits = logits + self.banned
-        history, timed = state.tokens[slots], state.timestamps[slots]
+        history, timed = state.tokens[slots], state.timestamps[slots] > 0
         generated = positions + 1 - state.prompt_length[slots]
         opening = generated == 0
 

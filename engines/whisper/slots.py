@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from engines.device import upload
+from engines.options import MAX_BEAM_SIZE
 from engines.whisper.search import DETECT, Search
 from engines.whisper.tokenizer import Tokenizer
 
@@ -28,23 +29,20 @@ class Slots:
         self.logprobs = table(context, dtype=torch.float32)
         self.origins = table(context)
         """The slot whose cache holds each position."""
-        self.length = table()
-        """Zero until the search has ended."""
         self.no_speech_prob = table(dtype=torch.float32)
-        self.score = table(dtype=torch.float32)
-        self.ended_beams = table()
-
-        self.window = table().fill_(-1)
-        self.start_position = table()
-        self.prompt_length = table()
-        self.min_length = table()
-        self.max_length = table()
-        self.timestamps = table(dtype=torch.bool)
-        self.last_opening = table()
-        self.is_beam = table(dtype=torch.bool)
-        self.temperature = table(dtype=torch.float32)
-        self.seed = table()
+        self.candidates = table(MAX_BEAM_SIZE + 1)
+        """The tokens that a beam may take next: the end, then the best `beam_size` others."""
+        self.candidate_logprobs = table(MAX_BEAM_SIZE + 1, dtype=torch.float32)
         self.language_bias = table(len(tokenizer.language_ids), dtype=torch.float32)
+
+        # The other tables are the rows of these two, so that few copies start a search.
+        self._reals, self._integers = table(2, dtype=torch.float32).T.contiguous(), table(11).T.contiguous()
+        self.score, self.temperature = self._reals
+        self.length = self._integers[0]
+        """Zero until the search has ended."""
+        self.ended_beams, self.window, self.start_position, self.prompt_length, *options = self._integers[1:]
+        self.min_length, self.max_length, self.timestamps, self.last_opening, self.beam_size, self.seed = options
+        self.window.fill_(-1)
 
     def best_row(self, first_slot: Tensor) -> Tensor:
         return first_slot + self.idle + 1
@@ -59,20 +57,14 @@ class Slots:
         at = upload([slot for _, slot, _ in rows], self.tokens.device)
         for table, values in (
             (self.tokens, tokens),
-            (self.window, [first for _, _, first in rows]),
-            # Beams start out alike, so only the first may be continued.
-            (self.score, [0 if slot == first else -np.inf for _, slot, first in rows]),
-            (self.start_position, [search.prompt.index(self._tokenizer.start) for search, _, _ in rows]),
-            (self.prompt_length, [len(search.prompt) for search, _, _ in rows]),
-            (self.min_length, [search.min_length for search, _, _ in rows]),
-            (self.max_length, [search.max_length for search, _, _ in rows]),
-            (self.timestamps, [search.timestamps for search, _, _ in rows]),
-            (self.last_opening, [search.last_opening for search, _, _ in rows]),
-            (self.is_beam, [search.beam_size > 1 for search, _, _ in rows]),
-            (self.temperature, [search.temperature for search, _, _ in rows]),
-            (self.seed, [search.seed for search, _, _ in rows]),
             (self.language_bias, [search.language_bias for search, _, _ in rows]),
+            # Beams start out alike, so only the first may be continued.
+            (self._reals.T, [(0 if slot == first else -np.inf, search.temperature) for search, slot, first in rows]),
+            (self._integers.T, [self._integers_of(search, first) for search, _, first in rows]),
         ):
             table.index_copy_(0, at, upload(values, at.device, table.dtype))
-        self.length.index_fill_(0, at, 0)
-        self.ended_beams.index_fill_(0, at, 0)
+
+    def _integers_of(self, search: Search, window: int) -> tuple[int, ...]:
+        start, limits = search.prompt.index(self._tokenizer.start), (search.min_length, search.max_length)
+        options = (*limits, search.timestamps, search.last_opening, search.beam_size, search.seed)
+        return 0, 0, window, start, len(search.prompt), *options

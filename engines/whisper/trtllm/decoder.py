@@ -116,7 +116,7 @@ class RescoringDecoder:
         chosen = self._sample(logprobs, state.temperature[: len(rows)], state.seed[: len(rows)], positions)
         forced = torch.full_like(logprobs, NEVER).scatter_(1, chosen[:, None], 0)
         result = torch.full_like(logits, NEVER)
-        result[:, :size] = torch.where(state.is_beam[: len(rows), None], logprobs, forced)
+        result[:, :size] = torch.where(state.beam_size[: len(rows), None] > 1, logprobs, forced)
         return result
 
     def _apply_rules(self, rows: list[tuple[Search, list[int]]], logits: Tensor) -> tuple[Tensor, Slots, Tensor]:
