@@ -14,11 +14,12 @@ import psutil
 import pytest
 from speech import AUDIO, encode, music, reading, silence, upload
 
-from engines.audio import RATE
+from engines.audio import BLOCK, RATE
 from engines.audio.decode import decode
 from engines.audio.pieces import pieces, plan
 from engines.audio.reader import Reader
 from engines.audio.reading import Rules, read, warm_up
+from engines.audio.speech import continued, detect
 from engines.audio.workers import WorkerLostError, Workers
 from engines.errors import InputError, TooLargeError
 from engines.options import Chunking
@@ -116,6 +117,17 @@ def test_aac_without_noise_in_a_video_is_exact():
             still = av.VideoFrame.from_ndarray(np.zeros((16, 16, 3), np.uint8))
             output.mux([*picture.encode(still), *sound.encode(frame)])
     np.testing.assert_array_equal(in_pieces(file.getvalue(), 2), whole(file.getvalue()))
+
+
+def test_blocks_that_are_scored_together_score_as_they_do_in_turn():
+    talk, tune = np.resize(AUDIO[0], BLOCK), np.resize(music(9), BLOCK).astype(np.float32)
+    blocks, in_turn, state = [talk, tune, tune, tune, tune, talk, talk[::-1], tune, talk[:9000]], [], None
+    for block in blocks:
+        in_turn += continued(detect([block]), state)
+        state = in_turn[-1].state
+    assert {scored.state is None for scored in in_turn} == {True, False}
+    for scored, expected in zip(detect(blocks), in_turn, strict=True):
+        np.testing.assert_allclose(scored.probabilities, expected.probabilities, atol=1e-5)
 
 
 def damaged(data, at):

@@ -77,12 +77,11 @@ class Silero:
             verdict_bias=weights["final_conv.bias"],
         )
 
-    def __call__(self, frames: np.ndarray, state: State) -> tuple[np.ndarray, State]:
-        """Each frame's probability of speech. frames: (count, 576), each 512 samples after the 64 before them."""
-        return self._in_step(frames[:, None], [state])[0]
+    def __call__(self, frames: Sequence[np.ndarray], states: Sequence[State]) -> list[tuple[np.ndarray, State]]:
+        """For each stream, its frames' probabilities of speech.
 
-    def side_by_side(self, frames: Sequence[np.ndarray], states: Sequence[State]) -> list[tuple[np.ndarray, State]]:
-        """The same, for a few frames of each of many streams."""
+        A stream's frames are (count, 576), each 512 samples after the 64 before them.
+        """
         by_count = defaultdict(list)
         results: dict[int, tuple[np.ndarray, State]] = {}
         for stream, own in enumerate(frames):

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from functools import cache
+from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
@@ -16,6 +17,7 @@ CONTEXT = 64
 _QUIET_PEAK = 0.1
 _MOST_GAIN = 1000
 LEVEL_FRAMES = 48
+_TOGETHER = 4
 
 
 def level_gain(peak: np.ndarray) -> np.ndarray:
@@ -34,10 +36,12 @@ class Scored(NamedTuple):
 
 
 def detect(blocks: Iterable[np.ndarray]) -> Iterator[Scored]:
-    state = None
-    for samples in blocks:
-        yield (scored := _score(samples, state))
-        state = scored.state
+    """While someone talks, each block starts afresh. So the next few are scored together, which is quicker."""
+    state, blocks = None, iter(blocks)
+    while some := list(islice(blocks, _TOGETHER if state is None else 1)):
+        for number, guess in enumerate(_score(some, state)):
+            yield (scored := _score([guess.samples], state)[0] if number and state is not None else guess)
+            state = scored.state
 
 
 def all_speech(blocks: Iterable[np.ndarray]) -> Iterator[Scored]:
@@ -52,7 +56,7 @@ def continued(blocks: Iterable[Scored], state: State) -> Iterator[Scored]:
         if agreed:
             yield block
         else:
-            yield (again := _score(block.samples, state))
+            yield (again := _score([block.samples], state)[0])
             state, agreed = again.state, again.state is None and block.state is None
 
 
@@ -61,7 +65,16 @@ def network() -> Silero:
     return Silero()
 
 
-def _score(samples: np.ndarray, state: State) -> Scored:
+def _score(blocks: list[np.ndarray], state: State) -> list[Scored]:
+    """Each from that same state."""
+    results = network()(list(map(_frames, blocks)), [state] * len(blocks))
+    return [
+        Scored(samples, probabilities, None if is_talking(probabilities) else after)
+        for samples, (probabilities, after) in zip(blocks, results, strict=True)
+    ]
+
+
+def _frames(samples: np.ndarray) -> np.ndarray:
     padded = np.zeros(CONTEXT + len(samples) + -len(samples) % FRAME, np.float32)
     padded[CONTEXT:][: len(samples)] = samples
     padded[:CONTEXT] = padded[2 * CONTEXT : CONTEXT : -1]
@@ -69,8 +82,7 @@ def _score(samples: np.ndarray, state: State) -> Scored:
     # The level is set locally, so that a quiet speaker is heard beside a loud one.
     peaks = np.pad(np.abs(frames).max(1), LEVEL_FRAMES)
     gains = level_gain(sliding_window_view(peaks, 2 * LEVEL_FRAMES + 1).max(1))
-    probabilities, state = network()(frames * gains[:, None], state)
-    return Scored(samples, probabilities, None if is_talking(probabilities) else state)
+    return frames * gains[:, None]
 
 
 def is_talking(probabilities: np.ndarray) -> bool:

@@ -35,7 +35,7 @@ class Detector:
         while self._waiting:
             (frames, states, futures), self._waiting = zip(*self._waiting, strict=True), []
             try:
-                results = await asyncio.to_thread(self._network.side_by_side, frames, states)
+                results = await asyncio.to_thread(self._network, frames, states)
             except Exception as error:
                 settle([(future, error) for future in futures])
             else:
