@@ -103,7 +103,43 @@ def test_attend_to_audio_in_one_pass(random, heads, width, windows):
     if not audio.fits_one_pass(heads, width, dtype := random(1).dtype):
         pytest.skip("not for this GPU and type")
     check_attention(audio_once.attend, random, heads, width, windows)
-    assert audio._for_many_lanes(heads, width, dtype) is audio_once.attend
+    assert audio._one_pass(heads, width, dtype) is audio_once.attend
+
+
+def rounded_audio(ops, states):
+    copy = reference.Bytes.like(states := states.clone())
+    for window in zip(states, *copy, strict=True):
+        ops.round_audio(*window)
+    return states, copy
+
+
+def test_round_audio(random):
+    if random(1).dtype != torch.float16:
+        pytest.skip("for fp16 only")
+    exact = random(2, 1500, 32) * random(2, 1, 32) + 3 * random(2, 1, 32)
+    exact[0, :, 0] = 7
+    (states, copy), (_, expected) = rounded_audio(kernels, exact), rounded_audio(reference, exact)
+    torch.testing.assert_close(copy.levels, expected.levels)
+    step, middle = copy.levels.float()[:, :, None].unbind(1)
+    restored = (torch.cat([copy.pairs & 255, copy.pairs >> 8 & 255], 1) - 128) * step + middle
+    torch.testing.assert_close(states, restored.half())
+    assert ((restored - exact).abs() <= 0.501 * step + 2**-11 * middle.abs()).all()
+
+
+@pytest.mark.skipif(DEVICE == "cpu", reason="Gluon has no interpreter")
+@pytest.mark.parametrize(("heads", "width"), [(20, 1280), (10, 1280), (8, 512)])
+@pytest.mark.parametrize("windows", [[-1, 2, 2, -1, 0], [0, 1, -1, 2] * 70], ids=len)
+def test_attend_to_bytes(heads, width, windows):
+    from engines.ops.kernels import audio_once
+
+    if not audio.fits_one_pass(heads, width, torch.float16):
+        pytest.skip("not for this GPU")
+    torch.manual_seed(0)
+    shapes = (3, 1500, width), (3, 1, width), (3, 1, width), (len(windows), heads, width)
+    noise, gains, offsets, query = (torch.randn(shape, device=DEVICE).half() for shape in shapes)
+    (states, copy), windows = rounded_audio(kernels, noise * gains + offsets), torch.tensor(windows, device=DEVICE)
+    expected = reference.attend_to_audio(query.float(), states.float(), windows, 0.125)
+    assert_close(audio_once.attend(query, states * 0, windows, 0.125, copy)[windows >= 0], expected[windows >= 0])
 
 
 @pytest.mark.parametrize(

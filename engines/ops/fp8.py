@@ -1,4 +1,4 @@
-"""Linear layers in a GPU's 8-bit types. A scale comes from the weights or from one frame, never from a batch."""
+"""The parts of fp8 precision. A scale comes from the weights, a frame or a window, never from a batch."""
 
 from math import floor, log2
 
@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from engines.ops import ops_for
 from engines.ops.linear import GeluLinear
-from engines.ops.reference import Rounded, to_int8
+from engines.ops.reference import Bytes, Rounded, to_int8
 
 FP8 = torch.float8_e4m3fn
 
@@ -42,3 +42,16 @@ class Fp8Linear(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         return ops_for(x).fp8_linear(x, self._weight, self._scale, self._bias)
+
+
+class RoundedAudio:
+    """Rounds the decoder's windows as they come. So a step gets the same values whichever copy its kernel reads."""
+
+    def __init__(self, audio: Tensor) -> None:
+        self._audio, self._ops, self.bytes = audio, ops_for(audio), Bytes.like(audio)
+
+    def admit(self, window: int, states: Tensor) -> None:
+        self._ops.round_audio(states, self.bytes.pairs[window], self.bytes.levels[window])
+
+    def attend(self, query: Tensor, windows: Tensor, scale: float) -> Tensor:
+        return self._ops.attend_to_audio(query, self._audio, windows, scale, self.bytes)

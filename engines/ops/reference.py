@@ -24,6 +24,20 @@ class Rounded(NamedTuple):
         return self.values * self.steps[..., None]
 
 
+class Bytes(NamedTuple):
+    """Windows of encoder output. A value is its byte less 128, times its channel's step, plus the channel's middle."""
+
+    pairs: Tensor
+    """(slots, frames / 2, width) in int16. The low bytes are a window's first half, and the high ones its second."""
+    levels: Tensor
+    """(slots, 2, width): the steps and the middles."""
+
+    @classmethod
+    def like(cls, audio: Tensor) -> "Bytes":
+        slots, frames, width = audio.shape
+        return cls(audio.new_empty(slots, frames // 2, width, dtype=torch.int16), audio.new_empty(slots, 2, width))
+
+
 def add_norm(
     stream: Tensor, update: Tensor, norm: nn.LayerNorm, rounds: bool = False
 ) -> tuple[Tensor, Tensor | Rounded]:
@@ -62,11 +76,23 @@ def attend_to_past(qkv: Tensor, cache: Tensor, slots: Tensor, origins: Tensor, p
     return mixed[:, :, 0].to(qkv.dtype)
 
 
-def attend_to_audio(query: Tensor, audio: Tensor, windows: Tensor, scale: float) -> Tensor:
+def round_audio(states: Tensor, pairs: Tensor, levels: Tensor) -> None:
+    """Rounds a window in place, each channel to even levels across its own range, and fills its `Bytes`."""
+    least, most = states.float().aminmax(dim=0)
+    levels[0], levels[1] = ((most - least) / 254).clamp_(min=2**-14), (most + least) / 2
+    step, middle = levels.float()
+    level = ((states - middle) / step).round_().clamp_(-128, 127)
+    states.copy_(level * step + middle)
+    first, second = (level.int() + 128).chunk(2)
+    pairs.copy_(first | second << 8)
+
+
+def attend_to_audio(query: Tensor, audio: Tensor, windows: Tensor, scale: float, copy: Bytes | None = None) -> Tensor:
     """Attention in which a window's encoder output is both the keys and the values of every head.
 
     query: (lanes, heads, width). audio: (slots, frames, width).
     windows: (lanes,), each lane's row of `audio`. A lane with -1 is idle, and its result is undefined.
+    copy: the same audio, for a kernel that is quicker with half as much to read.
     """
     result = torch.zeros_like(query)
     for window, lanes in lanes_by_window(windows):

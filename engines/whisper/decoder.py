@@ -7,13 +7,14 @@ from torch import Tensor, nn
 from torch.nn.functional import pad
 
 from engines.ops import ops_for
+from engines.ops.fp8 import RoundedAudio
 from engines.ops.int8 import Int8Audio
 from engines.ops.linear import embedding
 from engines.ops.norm import AddNorm
 from engines.whisper.checkpoint import Shape
 from engines.whisper.layers import Layer
 
-Audio = Tensor | Int8Audio
+Audio = Tensor | Int8Audio | RoundedAudio
 
 
 @dataclass(frozen=True)
@@ -64,10 +65,10 @@ class CrossAttention(nn.Module):
     def forward(self, x: Tensor, audio: Audio, windows: Tensor) -> tuple[Tensor, Tensor]:
         ops, query = ops_for(x), self.q_proj(x).unflatten(-1, (-1, self.head_dim))
         folded = ops.project_heads(query, self.key_weights.mT)
-        if isinstance(audio, Int8Audio):
-            mixed = audio.attend(folded, windows, self.scale)
-        else:
+        if isinstance(audio, Tensor):
             mixed = ops.attend_to_audio(folded, audio, windows, self.scale)
+        else:
+            mixed = audio.attend(folded, windows, self.scale)
         values = ops.project_heads(mixed, self.v_proj.weight.unflatten(0, (-1, self.head_dim)))
         return self.out_proj(values.flatten(1)), query
 

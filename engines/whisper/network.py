@@ -18,12 +18,12 @@ from engines.whisper.sharding import keep_own_shard, sum_over_ranks
 class LoadedDecoder:
     def __init__(self, checkpoint: Checkpoint, settings: Settings, world: World) -> None:
         device, dtype = open_device(settings.device), dtype_of(settings)
-        self._shape, self._world, self._int8 = checkpoint.shape, world, settings.precision == "int8"
+        self._shape, self._world, self._precision = checkpoint.shape, world, settings.precision
         self._module = checkpoint.load(Decoder, "decoder", device, dtype)
         keep_own_shard(self._module, world)
         self._module.tie_output()
         self.nbytes = sum(weight.nbytes for weight in self._module.parameters())
-        if self._int8:
+        if self._precision == "int8":
             self._module.even_out_output()
             round_to_int8(self._module)
         pack_linears(self._module, rows=8)
@@ -38,7 +38,7 @@ class LoadedDecoder:
 
     def cache(self, slots: int, device: str | None = None) -> Cache:
         like = self._aligned_keys.to(device) if device else self._aligned_keys
-        return Cache(self._shape, self._heads, len(self._aligned_heads), slots, like, self._int8)
+        return Cache(self._shape, self._heads, len(self._aligned_heads), slots, like, self._precision)
 
     def __call__(self, lanes: Lanes, cache: Cache) -> tuple[Tensor, Tensor]:
         """Each lane's logits, and its queries in the aligning heads."""

@@ -4,6 +4,7 @@ from engines.ops.kernels.audio import attend_to_audio
 from engines.ops.kernels.conformer import attend_by_distance, convolve_clips
 from engines.ops.kernels.fp8 import fp8_linear
 from engines.ops.kernels.int8 import int8_linear, to_int8
+from engines.ops.kernels.levels import round_audio
 from engines.ops.kernels.norm import add_norm
 from engines.ops.kernels.past import attend_to_past
 from engines.ops.kernels.products import linear, project_heads
@@ -20,5 +21,6 @@ __all__ = [
     "int8_linear",
     "linear",
     "project_heads",
+    "round_audio",
     "to_int8",
 ]

@@ -6,7 +6,7 @@ fetches while the kernel before it still runs.
 
 import logging
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import torch
@@ -16,6 +16,7 @@ from torch import Tensor
 
 from engines.ops.kernels.audio_shared import FEWEST_IN_ALL, attend_in_bundles
 from engines.ops.kernels.launch import await_inputs, chained, has_copy_engine
+from engines.ops.reference import Bytes, round_audio
 
 FEW_LANES = 8
 
@@ -149,8 +150,9 @@ def _has_tensor_cores(dtype: torch.dtype) -> bool:
     return dtype.itemsize == 2 and (not torch.cuda.is_available() or torch.cuda.get_device_capability() >= (8, 0))
 
 
-def attend_to_audio(query: Tensor, audio: Tensor, windows: Tensor, scale: float) -> Tensor:
-    attend = _for_many_lanes(*query.shape[1:], query.dtype) if len(query) > FEW_LANES else attend_in_two_passes
+def attend_to_audio(query: Tensor, audio: Tensor, windows: Tensor, scale: float, copy: Bytes | None = None) -> Tensor:
+    once = len(query) > FEW_LANES and _one_pass(*query.shape[1:], query.dtype)
+    attend: Callable[..., Tensor] = partial(once, copy=copy) if once else attend_in_two_passes
     if len(query) > FEWEST_IN_ALL.value and query.itemsize == 2 and has_copy_engine():
         return attend_in_bundles(attend, query, audio, windows, scale)
     return attend(query, audio, windows, scale)
@@ -162,21 +164,26 @@ def fits_one_pass(heads: int, width: int, dtype: torch.dtype) -> bool:
 
 
 @cache
-def _for_many_lanes(heads: int, width: int, dtype: torch.dtype) -> Callable[..., Tensor]:
+def _one_pass(heads: int, width: int, dtype: torch.dtype) -> Callable[..., Tensor] | None:
     """Gluon changes with each release of Triton, so the kernel that is written in it is tried before it is trusted."""
     if not fits_one_pass(heads, width, dtype):
-        return attend_in_two_passes
-    query, audio = (torch.randn(16, rows, width, dtype=dtype, device="cuda") for rows in (heads, 1500))
-    trial = (query, audio, torch.arange(16, device="cuda"), 0.125)
+        return None
+    query, audio = (
+        torch.randn(count, rows, width, dtype=dtype, device="cuda") for count, rows in ((16, heads), (1, 1500))
+    )
+    copy = Bytes.like(audio)
+    round_audio(audio[0], copy.pairs[0], copy.levels[0])
+    trial = (query, audio, query.new_zeros(16, dtype=torch.int64), 0.125)
     try:
         from engines.ops.kernels.audio_once import attend
 
-        torch.testing.assert_close(attend(*trial), attend_in_two_passes(*trial), atol=0.05, rtol=0.02)
+        for read in (None, copy) if dtype == torch.float16 else (None,):
+            torch.testing.assert_close(attend(*trial, read), attend_in_two_passes(*trial), atol=0.05, rtol=0.02)
     except Exception as error:
         logging.getLogger("ray.serve").warning(
             "Triton %s: cross-attention takes two passes. %s", triton.__version__, error
         )
-        return attend_in_two_passes
+        return None
     return attend
 
 

@@ -3,6 +3,8 @@
 A tile of frames is scored and then mixed while it is on the chip. The heads' sums nearly fill the registers, so each
 warp takes its own channels, and the warps add up their scores. That needs the explicit layouts of Triton's Gluon.
 The tiles of all lanes are dealt out evenly, a run to each multiprocessor, and a second kernel joins a lane's parts.
+
+Audio with `levels` is `Bytes`, whose rows have two plies, of a frame each. The steps are folded into the query.
 """
 
 import torch
@@ -14,10 +16,12 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.ampere import async_copy, mma_v2
 
 from engines.ops.kernels.launch import await_inputs, chained
+from engines.ops.reference import Bytes
 
 TILE, CHUNK, GROUP, WARPS = map(gl.constexpr, (16, 256, 8, 8))
 """Frames, channels and heads in one matrix product, and the warps that share it."""
 _STAGES = 4
+_BYTE_UNIT, _MIDDLE = gl.constexpr(2.0**24), gl.constexpr(128.0)
 _start_copy = getattr(async_copy, "async_load", None) or async_copy.async_copy_global_to_shared
 
 _SCORES = gl.constexpr(gl.NVMMADistributedLayout([2, 0], [8, 1, 1], [1, 16, 8]))
@@ -35,6 +39,11 @@ _BY_WARP = gl.constexpr(
     )
 )
 """A chunk of frames, as the left operand of a product in which each warp has its own channels."""
+
+
+@gluon.constexpr_function
+def _plain(rank: int) -> gl.SwizzledSharedLayout:
+    return gl.SwizzledSharedLayout(1, 1, 1, list(reversed(range(rank))))
 
 
 @gluon.jit
@@ -56,9 +65,21 @@ def _fetch(ring: gl.tensor, audio: gl.tensor, tile: int, stop: int, FRAMES: gl.c
 
 
 @gluon.jit
+def _frames_in(rows: gl.tensor, PLIES: gl.constexpr) -> tuple:
+    """A byte that is widened with zeros is a subnormal fp16, which is the byte's value over `_BYTE_UNIT`."""
+    if PLIES == 1:
+        frames = (rows,)  # type: tuple
+    else:
+        low = gl.inline_asm_elementwise("prmt.b32 $0, $1, 0, 0x4240;", "=r,r", [rows], gl.float16, True, 2)
+        frames = low, gl.inline_asm_elementwise("prmt.b32 $0, $1, 0, 0x4341;", "=r,r", [rows], gl.float16, True, 2)
+    return frames
+
+
+@gluon.jit
 def _attend_to_tiles(
     query: gl.tensor,
     audio: gl.tensor,
+    steps: gl.tensor | None,
     part: gl.tensor,
     log_masses: gl.tensor,
     first: int,
@@ -71,24 +92,28 @@ def _attend_to_tiles(
 ) -> None:
     GROUPS: gl.constexpr = (HEADS + GROUP - 1) // GROUP
     WIDTH: gl.constexpr = CHUNKS * CHUNK
+    PLIES: gl.constexpr = 1 if steps is None else 2
+    UNIT: gl.constexpr = 1.0 if steps is None else _BYTE_UNIT
     dtype: gl.constexpr = audio.dtype.element_ty
     ring = gl.allocate_shared_memory(dtype, [STAGES * CHUNKS, TILE, CHUNK], gl.SwizzledSharedLayout(8, 1, 8, [1, 0]))
-    partial = gl.allocate_shared_memory(
-        gl.float32, [4 * WARPS, TILE, GROUP], gl.SwizzledSharedLayout(1, 1, 1, [2, 1, 0])
-    )
-    shares = gl.allocate_shared_memory(dtype, [4 * TILE, GROUP], gl.SwizzledSharedLayout(1, 1, 1, [1, 0]))
-    gains = gl.allocate_shared_memory(gl.float32, [4 * GROUP], gl.SwizzledSharedLayout(1, 1, 1, [0]))
+    partials, shares = (), ()  # type: tuple, tuple
+    for _ in gl.static_range(PLIES):
+        partials += (gl.allocate_shared_memory(gl.float32, [4 * WARPS, TILE, GROUP], _plain(3)),)
+        shares += (gl.allocate_shared_memory(dtype, [4 * TILE, GROUP], _plain(2)),)
+    gains = gl.allocate_shared_memory(gl.float32, [4 * GROUP], _plain(1))
     for ahead in gl.static_range(STAGES - 1):
         _fetch(ring, audio, first + ahead, stop, FRAMES, CHUNKS)
 
     QUERY: gl.constexpr = gl.DotOperandLayout(1, _SCORES, 2)
     warp, within = _grid(WARPS, CHUNK // WARPS, gl.SliceLayout(2, QUERY))
     head = gl.arange(0, GROUP, gl.SliceLayout(0, gl.SliceLayout(1, QUERY)))[None, :][:, None, :]
-    query += (warp * (CHUNK // WARPS) + within)[:, :, None] + head * WIDTH
+    own = (warp * (CHUNK // WARPS) + within)[:, :, None]
+    query += own + head * WIDTH
     queries, sums = (), ()  # type: tuple, tuple
     for chunk in gl.static_range(CHUNKS):
         for group in gl.static_range(GROUPS):
-            queries += (gl.load(query + group * GROUP * WIDTH + chunk * CHUNK, head < HEADS - group * GROUP, 0),)
+            q = gl.load(query + group * GROUP * WIDTH + chunk * CHUNK, head < HEADS - group * GROUP, 0)
+            queries += (q if steps is None else q * gl.load(steps + own + chunk * CHUNK),)
             sums += (gl.zeros([CHUNK, GROUP], gl.float32, _SUMS),)
 
     BY_FRAME: gl.constexpr = gl.SliceLayout(1, _SOFTMAX)
@@ -99,37 +124,46 @@ def _attend_to_tiles(
         async_copy.wait_group(STAGES - 2)
         _fetch(ring, audio, tile + STAGES - 1, stop, FRAMES, CHUNKS)
         slot = tile % STAGES * CHUNKS
-        scores = (gl.zeros([WARPS, TILE, GROUP], gl.float32, _SCORES),) * GROUPS
+        scores = (gl.zeros([WARPS, TILE, GROUP], gl.float32, _SCORES),) * (GROUPS * PLIES)
         for chunk in gl.static_range(CHUNKS):
             x = ring.index(slot + chunk).load(_BY_WARP).reshape([TILE, WARPS, CHUNK // WARPS]).permute([1, 0, 2])
-            x = gl.convert_layout(x, gl.DotOperandLayout(0, _SCORES, 2), assert_trivial=True)
+            xs = _frames_in(gl.convert_layout(x, gl.DotOperandLayout(0, _SCORES, 2), assert_trivial=True), PLIES)
             added = ()  # type: tuple
-            for group in gl.static_range(GROUPS):
-                added += (mma_v2(x, queries[chunk * GROUPS + group], scores[group]),)
+            for each in gl.static_range(GROUPS * PLIES):
+                added += (mma_v2(xs[each // GROUPS], queries[chunk * GROUPS + each % GROUPS], scores[each]),)
             scores = added
         for group in gl.static_range(GROUPS):
-            partial.slice(group * WARPS, WARPS).store(scores[group])
+            for ply in gl.static_range(PLIES):
+                partials[ply].slice(group * WARPS, WARPS).store(scores[ply * GROUPS + group])
 
-        whole = partial.load(_PARTIAL).reshape([4, WARPS, TILE, GROUP])
-        total = gl.sum(gl.convert_layout(whole, _SOFTMAX, assert_trivial=True), 1) * (scale * 1.442695041)
-        total = gl.where(frame >= (tile + 1) * TILE - FRAMES, total, -float("inf"))
-        new_peak = gl.maximum(peak, gl.max(total, 1))
-        weights, decay, peak = gl.exp2(total - new_peak[:, None, :]), gl.exp2(peak - new_peak), new_peak
-        mass = mass * decay[:, None, :] + weights
-        shares.store(weights.to(dtype).reshape([4 * TILE, GROUP]))
+        totals = ()  # type: tuple
+        for ply in gl.static_range(PLIES):
+            whole = partials[ply].load(_PARTIAL).reshape([4, WARPS, TILE, GROUP])
+            total = gl.sum(gl.convert_layout(whole, _SOFTMAX, assert_trivial=True), 1) * (scale * 1.442695041 * UNIT)
+            totals += (gl.where(frame >= (tile + 1) * TILE - FRAMES, total, -float("inf")),)
+        new_peak = gl.maximum(peak, gl.max(gl.maximum(totals[0], totals[PLIES - 1]), 1))
+        decay, peak = gl.exp2(peak - new_peak), new_peak
+        mass *= decay[:, None, :]
+        for ply in gl.static_range(PLIES):
+            weights = gl.exp2(totals[ply] - peak[:, None, :]).to(dtype)
+            mass += weights
+            shares[ply].store(weights.reshape([4 * TILE, GROUP]))
         gains.store(decay.reshape([4 * GROUP]))
 
         mixed = ()  # type: tuple
         for chunk in gl.static_range(CHUNKS):
-            xt = ring.index(slot + chunk).permute([1, 0]).load(gl.DotOperandLayout(0, _SUMS, 2))
+            xs = _frames_in(ring.index(slot + chunk).permute([1, 0]).load(gl.DotOperandLayout(0, _SUMS, 2)), PLIES)
             for group in gl.static_range(GROUPS):
                 gain = gains.slice(group * GROUP, GROUP).load(gl.SliceLayout(0, _SUMS))
-                share = shares.slice(group * TILE, TILE).load(gl.DotOperandLayout(1, _SUMS, 2))
-                mixed += (mma_v2(xt, share, sums[chunk * GROUPS + group] * gain[None, :]),)
+                mix = sums[chunk * GROUPS + group] * gain[None, :]
+                for ply in gl.static_range(PLIES):
+                    share = shares[ply].slice(group * TILE, TILE).load(gl.DotOperandLayout(1, _SUMS, 2))
+                    mix = mma_v2(xs[ply], share, mix)
+                mixed += (mix,)
         sums = mixed
 
     total_mass = gl.sum(mass, 1)
-    gains.store((1 / total_mass).reshape([4 * GROUP]))
+    gains.store((UNIT / total_mass).reshape([4 * GROUP]))
     log_mass = (peak + gl.log2(total_mass)).reshape([4 * GROUP])
     gl.store(log_masses + gl.arange(0, 4 * GROUP, log_mass.type.layout), log_mass)
     channel, row = _grid(CHUNK, GROUP, _SUMS)
@@ -137,13 +171,15 @@ def _attend_to_tiles(
         gain = gains.slice(group * GROUP, GROUP).load(gl.SliceLayout(0, _SUMS))
         for chunk in gl.static_range(CHUNKS):
             at = part + (group * WIDTH + chunk * CHUNK + channel) * GROUP + row
-            gl.store(at, (sums[chunk * GROUPS + group] * gain[None, :]).to(dtype))
+            mix = sums[chunk * GROUPS + group] * gain[None, :]
+            gl.store(at, (mix if steps is None else mix - _MIDDLE).to(dtype))
 
 
 @gluon.jit(do_not_specialize=["lanes"])
 def _attend_in_parts(
     query: gl.tensor,
     audio: gl.tensor,
+    levels: gl.tensor | None,
     windows: gl.tensor,
     parts: gl.tensor,
     log_masses: gl.tensor,
@@ -174,9 +210,11 @@ def _attend_in_parts(
         if first == 0:
             gl.store(spans + 2 * lane, part)
             gl.store(spans + 2 * lane + 1, (at + TILES - 1) // run - program + 1)
+        window = gl.load(windows + lane)
         _attend_to_tiles(
             query + lane * HEADS * WIDTH,
-            audio + gl.load(windows + lane) * FRAMES * WIDTH,
+            audio + window * FRAMES * WIDTH,
+            None if levels is None else levels + window * 2 * WIDTH,
             parts + part * ((HEADS + GROUP - 1) // GROUP * GROUP * WIDTH),
             log_masses + part * 4 * GROUP,
             first,
@@ -200,6 +238,7 @@ def _join_parts(
     parts: tl.tensor,
     log_masses: tl.tensor,
     spans: tl.tensor,
+    levels: tl.tensor | None,
     windows: tl.tensor,
     result: tl.tensor,
     HEADS: tl.constexpr,
@@ -222,23 +261,28 @@ def _join_parts(
         new_peak = tl.maximum(peak, tl.max(log_mass, 0))
         gain, decay, peak = tl.exp2(log_mass - new_peak), tl.exp2(peak - new_peak), new_peak
         mix, mass = mix * decay + tl.sum(sums * gain, 0), mass * decay + tl.sum(gain, 0)
-    tl.store(result + (lane * HEADS + head) * WIDTH + channel, mix / mass, (head < HEADS) & (window >= 0))
+    mix /= mass
+    if levels is not None:
+        steps = levels + tl.maximum(window, 0) * 2 * WIDTH + channel
+        mix = mix * tl.load(steps) + tl.load(steps + WIDTH)
+    tl.store(result + (lane * HEADS + head) * WIDTH + channel, mix, (head < HEADS) & (window >= 0))
 
 
-def attend(query: Tensor, audio: Tensor, windows: Tensor, scale: float) -> Tensor:
+def attend(query: Tensor, audio: Tensor, windows: Tensor, scale: float, copy: Bytes | None = None) -> Tensor:
+    audio, levels = (copy.pairs.view(torch.float16), copy.levels) if copy else (audio, None)
     lanes, heads, width = query.shape
     programs, groups = torch.cuda.get_device_properties().multi_processor_count, triton.cdiv(heads, GROUP.value)
     parts = query.new_empty(programs + lanes, groups, width, GROUP.value)
     log_masses = query.new_empty(programs + lanes, 4 * GROUP.value, dtype=torch.float32)
     spans, result = query.new_empty(lanes, 2, dtype=torch.int32), torch.empty_like(query)
     _attend_in_parts[(programs,)](
-        *(query, audio, windows, parts, log_masses, spans, lanes, scale),
+        *(query, audio, levels, windows, parts, log_masses, spans, lanes, scale),
         *(audio.shape[1], heads, width // CHUNK.value, _STAGES, max(256, triton.next_power_of_2(lanes))),
         num_warps=WARPS.value,
         **chained(),
     )
     at_once, channels = (128, 16) if lanes <= 2 else (16, 64) if lanes <= 32 else (2, 256)
     _join_parts[(width // channels, groups, lanes)](
-        parts, log_masses, spans, windows, result, heads, width, at_once, channels, **chained()
+        parts, log_masses, spans, levels, windows, result, heads, width, at_once, channels, **chained()
     )
     return result
