@@ -45,8 +45,9 @@ def test_every_sequence_gets_each_position_once_in_slots_of_its_own(requests, la
             assert (sequence in plan.choosing) == (sequence.fed >= sequence.prompt_length)
             fed[sequence] = sequence.fed
         for sequence, sources in plan.choosing.items():
-            assert [plan.positions[lane] for lane in sources] == [sequence.fed - 1] * sequence.width
-            assert {plan.slots[lane] for lane in sources} <= set(sequence.slots)
+            last_positions = dict(zip(plan.slots, plan.positions, strict=True))
+            assert [last_positions[slot] for slot in sources] == [sequence.fed - 1] * sequence.width
+            assert set(sources) <= set(sequence.slots)
 
         for sequence, request in list(live.items()):
             if sequence.fed >= sequence.prompt_length + request["tokens"] or request["aborted_at"] == step:

@@ -9,8 +9,8 @@ from torch import Tensor
 from engines.decoding.scheduler import Plan
 from engines.device import GraphPool, upload
 
-Step = Callable[[Tensor, Tensor], Tensor]
-"""From each lane's slot and position to a row of output for each lane."""
+Step = Callable[[Tensor, Tensor], None]
+"""Takes each lane's slot and position."""
 
 
 def bucket_sizes(most: int) -> list[int]:
@@ -22,12 +22,12 @@ class EagerRunner:
         self._step = step
         self._device = device
 
-    def __call__(self, plan: Plan) -> Tensor:
-        return self._step(*upload([plan.slots, plan.positions], self._device))
+    def __call__(self, plan: Plan) -> None:
+        self._step(*upload([plan.slots, plan.positions], self._device))
 
 
 class GraphRunner:
-    """Padding lanes work on `idle_slot`. A result is valid until the next call."""
+    """Padding lanes work on `idle_slot`."""
 
     def __init__(self, step: Step, device: torch.device, lanes: int, idle_slot: int) -> None:
         self._idle_slot, self._device = idle_slot, device
@@ -38,9 +38,9 @@ class GraphRunner:
             for size in reversed(self._sizes)  # Largest first, so that the others fit in its memory.
         }
 
-    def __call__(self, plan: Plan) -> Tensor:
+    def __call__(self, plan: Plan) -> None:
         size = self._sizes[bisect_left(self._sizes, len(plan.slots))]
-        return self._graphs[size](self._padded(plan, size))
+        self._graphs[size](self._padded(plan, size))
 
     def _padded(self, plan: Plan, size: int) -> Tensor:
         padding = size - len(plan.slots)

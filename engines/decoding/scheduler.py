@@ -29,7 +29,7 @@ class Plan(Generic[S]):
     slots: list[int] = field(default_factory=list)
     positions: list[int] = field(default_factory=list)
     choosing: dict[S, list[int]] = field(default_factory=dict)
-    """For each sequence that gets a new token, the lane that each of its beams continues from."""
+    """For each sequence that gets a new token, the slot that each of its beams continues from."""
 
     def feed(self, sequence: S, slots: list[int], positions: list[int]) -> None:
         self.slots += slots
@@ -64,17 +64,17 @@ class Scheduler(Generic[S]):
         plan = Plan(self._admit())
         spare = self._lanes - sum(sequence.width for sequence in self.running)
         for sequence in self.running:
-            first_lane, fed, width = len(plan.slots), sequence.fed, sequence.width
+            fed, width = sequence.fed, sequence.width
             if fed >= sequence.prompt_length:
                 plan.feed(sequence, sequence.slots, [fed] * width)
-                plan.choosing[sequence] = list(range(first_lane, first_lane + width))
+                plan.choosing[sequence] = sequence.slots
                 continue
             goal = sequence.barrier if fed < sequence.barrier else sequence.prompt_length
             count = min(goal - fed, width + spare)
             spare -= count - width
             plan.feed(sequence, sequence.slots[:1] * count, list(range(fed, fed + count)))
             if sequence.fed == sequence.prompt_length:
-                plan.choosing[sequence] = [first_lane + count - 1] * width
+                plan.choosing[sequence] = sequence.slots[:1] * width
         return plan
 
     def _admit(self) -> list[S]:

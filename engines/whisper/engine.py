@@ -139,18 +139,16 @@ class TorchDecoder:
         self._run(plan)
 
         by_width = defaultdict(list)
-        for entry, lanes in plan.choosing.items():
+        for entry, continued in plan.choosing.items():
             if entry.width > 1:
                 # The host may have fed a search past its end, which it has yet to learn of.
                 position = min(entry.fed, entry.search.max_length - 1)
-                by_width[entry.width].append(
-                    [[plan.slots[lane] for lane in lanes], entry.slots, [position] * entry.width]
-                )
+                by_width[entry.width].append([continued, entry.slots, [position] * entry.width])
         for searches in by_width.values():
             sources, slots, positions = upload(searches, self._device).unbind(1)
             advance_beams(self._state, sources, slots, positions[:, 0], self._tokenizer.end)
 
-    def _advance(self, slots: Tensor, positions: Tensor) -> Tensor:
+    def _advance(self, slots: Tensor, positions: Tensor) -> None:
         """The step itself, which on a GPU is captured as a graph."""
         state = self._state
         ended = state.length[slots] > 0
@@ -160,7 +158,6 @@ class TorchDecoder:
         logits, queries = self._network(lanes, self._cache)
         self._cache.queries[slots, positions] = queries
         self._choose(logits, state, slots, positions)
-        return logits
 
     def _retire(self, entries: list[_Entry], report: Download) -> None:
         """Free the slots of searches that have ended. Their results are copied out ahead of any reuse."""
