@@ -36,7 +36,7 @@ spec:
           device: cuda
           gpus_per_node: 1
           model: openai/whisper-large-v3-turbo
-          precision: fp16  # fp8 is faster, on a GPU from Ada or Hopper on.
+          precision: fp16  # fp8 is faster, on Ada and Hopper.
           # On a GPU of up to 32 GB, set features.gpu to 0, and the encoder's and decoder's batch sizes to 8 and 64.
           ingress: {min_replicas: 3, max_replicas: 12}
           features: {gpu: 0.02, min_replicas: 4, max_replicas: 16}

@@ -68,7 +68,7 @@ class Family(ABC):
         yield window
 
     def round_to_fp8(self, encoder: nn.Module) -> None:
-        """Swap the encoder's large matrix products for FP8 ones."""
+        """Swap the encoder's large matrix products for 8-bit ones."""
         raise NotImplementedError
 
     def stepping_decoder(self, world: World) -> SteppingDecoder[Any, Any]:

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from functools import cache
 
 FP8_CAPABILITY = (8, 9)
+_SLOW_IN_INT8 = (10, 11)
+"""Generations, such as the B200's, on which Triton does not give int8 products to the full-speed tensor cores."""
 
 
 @dataclass(frozen=True)
@@ -12,7 +14,7 @@ class Gpu:
     """The defaults stand for a GPU on another node, of which nothing is known."""
 
     gigabytes: float = float("inf")
-    has_fp8: bool = False
+    gains_by_fp8: bool = False
 
 
 @cache
@@ -22,6 +24,7 @@ def local_gpu() -> Gpu:
     try:
         rows = [line.split(",") for line in subprocess.check_output(command, text=True, timeout=30).splitlines()]
         capability = min(tuple(map(int, version.split("."))) for _, version in rows)
-        return Gpu(min(int(megabytes) for megabytes, _ in rows) / 1024, capability >= FP8_CAPABILITY)
+        gains_by_fp8 = capability >= FP8_CAPABILITY and capability[0] not in _SLOW_IN_INT8
+        return Gpu(min(int(megabytes) for megabytes, _ in rows) / 1024, gains_by_fp8)
     except (OSError, subprocess.SubprocessError, ValueError):
         return Gpu()

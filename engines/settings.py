@@ -179,7 +179,7 @@ def _gpu_defaults(gpu: Gpu, cpus: int, share: float, given: Mapping[str, Any]) -
         defaults[stage]["gpu"] = int(round(defaults[stage]["gpu"] * share * 1e4, 2)) / 1e4  # Ray's unit.
     asked = merged(defaults, given)
     on_torch = asked.get("encoder_backend", "torch") == asked.get("decoder_backend", "torch") == "torch"
-    if gpu.has_fp8 and on_torch and asked["model"] in _ACCURATE_IN["fp8"]:
+    if gpu.gains_by_fp8 and on_torch and asked["model"] in _ACCURATE_IN["fp8"]:
         defaults["precision"] = "fp8"
     for stage in ("ingress", "features"):
         with suppress(TypeError, ValueError):  # Validation names a bad value.

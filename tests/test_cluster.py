@@ -29,7 +29,7 @@ def test_the_serve_config_is_valid_wherever_it_is_built_and_fits_its_pods(name):
     assert config["controller_options"]["runtime_env"]["env_vars"] == PROXY_ENVIRONMENT
     (application,) = ServeDeploySchema.model_validate(config).applications
     lineup = Lineup.resolve(application.args, gpu=None, cpus=1)
-    assert lineup == Lineup.resolve(application.args, gpu=Gpu(80, has_fp8=True), cpus=64)
+    assert lineup == Lineup.resolve(application.args, gpu=Gpu(80, gains_by_fp8=True), cpus=64)
 
     (group,) = spec(name)["rayClusterConfig"]["workerGroupSpecs"]
     gpus = group["template"]["spec"]["containers"][0]["resources"]["limits"]["nvidia.com/gpu"]

@@ -3,6 +3,7 @@
 import os
 from copy import deepcopy
 from functools import partial
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -183,6 +184,14 @@ def test_8_bit_products(rows, outputs):
         result, expected = (getattr(ops, name)(*inputs) for ops in (kernels, reference))
         assert result.dtype == expected.dtype
         assert (result.float() - expected.float()).norm() / expected.float().norm() < tolerance
+
+
+@pytest.mark.skipif(DEVICE == "cuda", reason="a GPU takes its own path, above")
+def test_int8_product_without_a_copy_engine(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda: SimpleNamespace(multi_processor_count=1, major=8))
+    x, weight = reference.to_int8(torch.randn(2, 70, 384)), reference.to_int8(torch.randn(200, 384))
+    inputs = (x, weight, torch.randn(200), False, None)
+    assert_close(kernels.int8_linear(*inputs), reference.int8_linear(*inputs))
 
 
 def test_best_paths():

@@ -51,12 +51,20 @@ def test_eight_bits_are_the_default_only_where_they_are_known_to_be_accurate(giv
     assert Lineup.resolve(given, gpu=gpu, cpus=16).default.precision == precision
 
 
-def test_the_defaults_fit_the_least_gpu(tmp_path, monkeypatch):
-    (program := tmp_path / "nvidia-smi").write_text("#!/bin/sh\necho 81559, 10.0; echo 15360, 7.5")
+@pytest.mark.parametrize(
+    ("gpus", "expected"),
+    [
+        ("81559, 10.0\n15360, 7.5", ("fp16", 0, 64)),
+        ("81559, 9.0", ("fp8", 0.02, 384)),
+        ("183359, 10.0", ("fp16", 0.02, 384)),
+    ],
+)
+def test_the_defaults_fit_the_least_gpu(tmp_path, monkeypatch, gpus, expected):
+    (program := tmp_path / "nvidia-smi").write_text(f"#!/bin/sh\necho '{gpus}'")
     program.chmod(0o755)
     monkeypatch.setenv("PATH", str(tmp_path))
     settings = Settings.resolve({}, gpu=local_gpu.__wrapped__(), cpus=16)
-    assert (settings.precision, settings.features.gpu, settings.decoder.batch_size) == ("fp16", 0, 64)
+    assert (settings.precision, settings.features.gpu, settings.decoder.batch_size) == expected
 
 
 def test_the_shipped_config_shows_every_setting():

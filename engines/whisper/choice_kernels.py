@@ -35,7 +35,7 @@ def _draw(
 
 @triton.jit
 def _best_after(x: tl.tensor, id: tl.tensor, last: tl.tensor, last_id: tl.tensor) -> tuple:
-    """The id that follows one of value `last`, best first and ties by id. And the value that follows that."""
+    """The best id after (`last`, `last_id`), with ties in order of id, and the runner-up's value."""
     x = tl.where((x < last) | ((x == last) & (id > last_id)), x, _NEVER)
     best = tl.min(id) + tl.argmax(x, 0)
     return best, tl.max(tl.where(id == best, _NEVER, x))

@@ -1,8 +1,8 @@
 """Rounds the encoder's linear layers to 8 bits.
 
-Where a frame's channels are of like size, int8 is as quick as FP8 and has a third of its error. What comes out of GELU
-is mostly tiny, and needs FP8's range. A normalised vector has a known length, which bounds that output for any audio,
-so nothing is calibrated and nothing can overflow.
+Where a frame's channels are of like size, int8 is about as quick as FP8 and has a third of its error. What comes out
+of GELU is mostly tiny, and needs FP8's range. A normalised vector has a known length, which bounds that output for any
+audio, so nothing is calibrated and nothing can overflow.
 """
 
 from torch import Tensor, nn

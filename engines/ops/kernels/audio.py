@@ -1,7 +1,7 @@
 """The decoder's cross-attention, on any GPU: one pass over the audio for the scores, and one to mix it.
 
 Few lanes would leave most of the GPU idle. So there each pass cuts its sum into parts of one tile, which a program
-fetches while the kernel before it still runs.
+fetches while the kernel before it still runs. With many lanes it waits first, since that kernel may write `windows`.
 """
 
 import logging

@@ -63,7 +63,7 @@ def _product(
     GELU: tl.constexpr,
     DESCRIBED: tl.constexpr,
 ) -> None:
-    """Two programs share each multiprocessor, so one multiplies while the other scales. To fit, they store halves."""
+    """Two programs share a Hopper multiprocessor: one multiplies as the other scales. To fit, they store halves."""
     if not DESCRIBED:  # With no copy engine, Triton fetches ahead only if it knows the strides.
         x = tl.make_tensor_descriptor(x, [rows, INPUTS], [INPUTS, 1], [_TILE, _TILE])
         weight = tl.make_tensor_descriptor(weight, [OUTPUTS, INPUTS], [INPUTS, 1], [_TILE, _TILE])
