@@ -49,9 +49,9 @@ def add_norm(
 
 def project_heads(x: Tensor, weights: Tensor) -> Tensor:
     """A linear layer for each head. x: (lanes, heads, inputs). weights: (heads, outputs, inputs)."""
-    if x.is_cpu and len(x) != _LANES_A_PRODUCT:
+    if x.is_cpu:  # There a strided `out` would take the heads one at a time.
         blocks = pad(x, (0, 0, 0, 0, 0, -len(x) % _LANES_A_PRODUCT)).split(_LANES_A_PRODUCT)
-        return torch.cat([project_heads(block, weights) for block in blocks])[: len(x)]
+        return torch.cat([(block.transpose(0, 1) @ weights.mT).transpose(0, 1) for block in blocks])[: len(x)]
     result = x.new_empty(len(x), *weights.shape[:2])
     torch.bmm(x.transpose(0, 1), weights.mT, out=result.transpose(0, 1))
     return result
