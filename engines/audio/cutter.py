@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from copy import copy
+from itertools import accumulate
 
 import numpy as np
 
@@ -24,14 +25,14 @@ class Cutter:
         self._threshold = chunking.threshold
         self._padding = min(round(chunking.padding / FRAME_SECONDS), window_samples // FRAME // 4)
         self._silence = max(round(chunking.silence / FRAME_SECONDS), SHORTEST_PAUSE)
-        self._offset = 0
-        self._samples = np.zeros(0, np.float32)
+        self._offset = self._length = 0
+        self._blocks: list[np.ndarray] = []
         self._evidence = np.zeros(0, np.int8)
         self._speaking = self._overlapping = False
 
     @property
     def seconds_read(self) -> float:
-        return (self._offset + len(self._samples)) / RATE
+        return (self._offset + self._length) / RATE
 
     def __call__(self, blocks: Iterable[tuple[np.ndarray, np.ndarray]]) -> Iterator[list[Window]]:
         """The windows that each block completes, which is often none. So no step takes long."""
@@ -40,7 +41,7 @@ class Cutter:
         yield list(self._windows(keep=0))
 
     def add(self, samples: np.ndarray, probabilities: np.ndarray) -> list[Window]:
-        self._samples = np.concatenate([self._samples, samples])
+        self._blocks, self._length = [*self._blocks, samples], self._length + len(samples)
         self._evidence = np.concatenate([self._evidence, self._classify(probabilities)])
         return list(self._windows(keep=self._most_samples))
 
@@ -49,7 +50,7 @@ class Cutter:
         return list(copy(self)._windows(keep=0))
 
     def _windows(self, keep: int) -> Iterator[Window]:
-        while self._skip_to_speech() and len(self._samples) > keep:
+        while self._skip_to_speech() and self._length > keep:
             window = self._cut()
             if window.overlaps_previous or window.evidence.sum() >= LEAST_EVIDENCE:
                 yield window
@@ -64,12 +65,12 @@ class Cutter:
     def _skip_to_speech(self) -> bool:
         found = bool(self._evidence.any())
         if not self._overlapping:
-            first = int((self._evidence > 0).argmax()) if found else len(self._samples) // FRAME
+            first = int((self._evidence > 0).argmax()) if found else self._length // FRAME
             self._drop(max(0, first - self._padding))
         return found
 
     def _cut(self) -> Window:
-        is_last = len(self._samples) <= self._most_samples
+        is_last = self._length <= self._most_samples
         speech = self._evidence[: None if is_last else self._most_samples // FRAME] > 0
         pauses = [(int(start), int(stop)) for start, stop in runs(~speech) if start]
         for start, stop in pauses:
@@ -86,15 +87,25 @@ class Cutter:
         return self._take(min(pause_start + self._padding, (pause_start + pause_stop) // 2))
 
     def _take(self, frames: int, overlapping: bool = False) -> Window:
-        samples = self._samples[: frames * FRAME].copy()
+        samples = np.concatenate([block[:at] for block, at in self._marked(frames)])
         window = Window(self._offset, samples, self._evidence[:frames], self._overlapping, overlapping)
         self._overlapping = overlapping
         self._drop(frames - 2 * OVERLAP * overlapping)
         return window
 
     def _drop(self, frames: int) -> None:
-        self._offset += min(frames * FRAME, len(self._samples))
-        self._samples, self._evidence = self._samples[frames * FRAME :], self._evidence[frames:]
+        dropped = min(frames * FRAME, self._length)
+        self._offset, self._length, self._evidence = (
+            self._offset + dropped,
+            self._length - dropped,
+            self._evidence[frames:],
+        )
+        self._blocks = [block[at:] for block, at in self._marked(frames) if at < len(block)]
+
+    def _marked(self, frames: int) -> Iterator[tuple[np.ndarray, int]]:
+        """Each block, and where in it so many frames end. Samples are copied only once, into their window."""
+        starts = accumulate(map(len, self._blocks), initial=0)
+        return ((block, max(0, frames * FRAME - start)) for block, start in zip(self._blocks, starts, strict=False))
 
 
 def _merit(pause: tuple[int, int]) -> int:

@@ -69,8 +69,8 @@ class Window:
     @cached_property
     def gains(self) -> np.ndarray:
         """For each frame, what gives a usual level and raises any speaker whom a far louder one would drown out."""
-        frames = np.pad(self.samples, (0, -len(self.samples) % FRAME)).reshape(-1, FRAME)
-        peaks = np.abs(frames, out=frames).max(1)
+        starts = np.arange(0, len(self.samples), FRAME)
+        peaks = np.maximum(np.maximum.reduceat(self.samples, starts), -np.minimum.reduceat(self.samples, starts))
         loudest, gain = peaks.max(), level_gain(peaks.max())
         boosts = np.ones(len(peaks), np.float32)
         for start, stop in runs(self.speech):
