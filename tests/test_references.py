@@ -114,8 +114,9 @@ def test_speech_probabilities_equal_sileros_own_graph():
     frames = np.lib.stride_tricks.sliding_window_view(reading([0, 1])[0], 576)[::512].copy()
     fresh = np.zeros((1, 1, 128), np.float32)
     expected = onnxruntime.InferenceSession(str(graph)).run(["speech_probs"], {"input": frames, "h": fresh, "c": fresh})
-    (first, state), _ = Silero()([frames[:100], frames[-100:]], [None, None])
-    [(rest, _)] = Silero()([frames[100:]], [state])
+    encoded = (silero := Silero()).encode(frames)
+    (first, state), _ = silero.score([encoded[:100], encoded[-120:]], [None, None])
+    [(rest, _)] = silero.score([encoded[100:]], [state])
     np.testing.assert_allclose(np.r_[first, rest], expected[0].ravel(), atol=1e-4)
 
 

@@ -22,17 +22,17 @@ _FFT_SIZE = 256
 _STEPS = 4
 _STRIDES = {"conv1": 1, "conv2": 2, "conv3": 2, "conv4": 1}
 
-_GRAPH = """
-silero (float[M, 516] spectra, int64[3] shape, float[1, N, 128] h, float[1, N, 128] c)
-=> (float[T, 1, N, 1] speech, float[1, N, 128] last_h, float[1, N, 128] last_c) {{
-    {convolutions}
-    encoded = Reshape(conv4, shape)
-    outputs, last_h, last_c = LSTM<hidden_size = 128>(encoded, inputs, recurrent, biases, "", h, c)
+_ENCODER = "encoder (float[M, 516] spectra) => (float[M, 128] conv4) {{ {convolutions} }}"
+
+_SCORER = """
+scorer (float[T, N, 128] encoded, int32[N] counts, float[1, N, 128] h, float[1, N, 128] c)
+=> (float[T, 1, N, 1] speech, float[1, N, 128] last_h, float[1, N, 128] last_c) {
+    outputs, last_h, last_c = LSTM<hidden_size = 128>(encoded, inputs, recurrent, biases, counts, h, c)
     positive = Relu(outputs)
     product = MatMul(positive, verdict)
     logits = Add(product, verdict_bias)
     speech = Sigmoid(logits)
-}}"""
+}"""
 
 _STEP = """
     {step}_seen = Slice({source}, {step}_first, {step}_stop, columns)
@@ -67,9 +67,9 @@ class Silero:
         weights = load_file(str(distribution("silero-vad").locate_file("silero_vad/data/silero_vad_16k.safetensors")))
         convolutions, constants = _convolutions(weights)
         self._taper = torch.hann_window(_FFT_SIZE)
-        self._kernel = Kernel(
-            _GRAPH.format(convolutions=convolutions),
-            **constants,
+        self._encoder = Kernel(_ENCODER.format(convolutions=convolutions), **constants)
+        self._scorer = Kernel(
+            _SCORER,
             inputs=gates("weight_ih"),
             recurrent=gates("weight_hh"),
             biases=np.hstack([gates("bias_ih"), gates("bias_hh")]),
@@ -77,28 +77,29 @@ class Silero:
             verdict_bias=weights["final_conv.bias"],
         )
 
-    def __call__(self, frames: Sequence[np.ndarray], states: Sequence[State]) -> list[tuple[np.ndarray, State]]:
-        """For each stream, its frames' probabilities of speech.
-
-        A stream's frames are (count, 576), each 512 samples after the 64 before them.
-        """
-        by_count = defaultdict(list)
-        results: dict[int, tuple[np.ndarray, State]] = {}
-        for stream, own in enumerate(frames):
-            by_count[len(own)].append(stream)
-        for streams in by_count.values():
-            scored = self._in_step(np.stack([frames[each] for each in streams], 1), [states[each] for each in streams])
-            results.update(zip(streams, scored, strict=True))
-        return [results[stream] for stream in range(len(frames))]
-
-    def _in_step(self, frames: np.ndarray, states: Sequence[State]) -> list[tuple[np.ndarray, State]]:
-        """frames: (count, streams, 576)"""
-        h, c = np.stack([_FRESH if state is None else state for state in states], 1)[:, None]
-        spectra, shape = self._spectra(frames.reshape(-1, frames.shape[2])), np.array([*frames.shape[:2], -1])
-        speech, *after = self._kernel.outputs(spectra=spectra, shape=shape, h=h, c=c)
-        return list(zip(speech[:, 0, :, 0].T, np.stack(after, 2)[0], strict=True))
-
-    def _spectra(self, frames: np.ndarray) -> np.ndarray:
+    def encode(self, frames: np.ndarray) -> np.ndarray:
+        """The part that needs no state. frames: (count, 576), each 512 samples after the 64 before them."""
         reflected = np.concatenate([frames, frames[:, -2:-66:-1]], 1)
         steps = torch.from_numpy(reflected).unfold(1, _FFT_SIZE, _FFT_SIZE // 2) * self._taper
-        return np.abs(torch.fft.rfft(steps).numpy()).reshape(len(frames), -1)
+        return self._encoder(spectra=np.abs(torch.fft.rfft(steps).numpy()).reshape(len(frames), -1))
+
+    def score(self, encoded: Sequence[np.ndarray], states: Sequence[State]) -> list[tuple[np.ndarray, State]]:
+        """For each stream, its frames' probabilities of speech. Streams of about one length go in step."""
+        by_length = defaultdict(list)
+        results: dict[int, tuple[np.ndarray, State]] = {}
+        for stream, own in enumerate(encoded):
+            by_length[(len(own) - 1).bit_length()].append(stream)
+        for streams in by_length.values():
+            scored = self._in_step([encoded[each] for each in streams], [states[each] for each in streams])
+            results.update(zip(streams, scored, strict=True))
+        return [results[stream] for stream in range(len(encoded))]
+
+    def _in_step(self, encoded: Sequence[np.ndarray], states: Sequence[State]) -> list[tuple[np.ndarray, State]]:
+        counts = np.array(list(map(len, encoded)), np.int32)
+        padded = np.zeros((counts.max(), len(counts), 128), np.float32)
+        for stream, own in enumerate(encoded):
+            padded[: len(own), stream] = own
+        h, c = np.stack([_FRESH if state is None else state for state in states], 1)[:, None]
+        speech, *after = self._scorer.outputs(encoded=padded, counts=counts, h=h, c=c)
+        rows = zip(speech[:, 0, :, 0].T, counts, np.stack(after, 2)[0], strict=True)
+        return [(probabilities[:count], state) for probabilities, count, state in rows]

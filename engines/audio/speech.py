@@ -35,12 +35,17 @@ class Scored(NamedTuple):
     """What the detector takes on to the next block."""
 
 
+class _Encoded(NamedTuple):
+    samples: np.ndarray
+    frames: np.ndarray
+
+
 def detect(blocks: Iterable[np.ndarray]) -> Iterator[Scored]:
     """While someone talks, each block starts afresh. So the next few are scored together, which is quicker."""
-    state, blocks = None, iter(blocks)
-    while some := list(islice(blocks, _TOGETHER if state is None else 1)):
+    state, encoded = None, map(_encoded, blocks)
+    while some := list(islice(encoded, _TOGETHER if state is None else 1)):
         for number, guess in enumerate(_score(some, state)):
-            yield (scored := _score([guess.samples], state)[0] if number and state is not None else guess)
+            yield (scored := _score([some[number]], state)[0] if number and state is not None else guess)
             state = scored.state
 
 
@@ -56,7 +61,7 @@ def continued(blocks: Iterable[Scored], state: State) -> Iterator[Scored]:
         if agreed:
             yield block
         else:
-            yield (again := _score([block.samples], state)[0])
+            yield (again := _score([_encoded(block.samples)], state)[0])
             state, agreed = again.state, again.state is None and block.state is None
 
 
@@ -65,16 +70,17 @@ def network() -> Silero:
     return Silero()
 
 
-def _score(blocks: list[np.ndarray], state: State) -> list[Scored]:
+def _score(blocks: list[_Encoded], state: State) -> list[Scored]:
     """Each from that same state."""
-    results = network()(list(map(_frames, blocks)), [state] * len(blocks))
+    results = network().score([block.frames for block in blocks], [state] * len(blocks))
     return [
-        Scored(samples, probabilities, None if is_talking(probabilities) else after)
-        for samples, (probabilities, after) in zip(blocks, results, strict=True)
+        Scored(block.samples, probabilities, None if is_talking(probabilities) else after)
+        for block, (probabilities, after) in zip(blocks, results, strict=True)
     ]
 
 
-def _frames(samples: np.ndarray) -> np.ndarray:
+def _encoded(samples: np.ndarray) -> _Encoded:
+    """One block at a time, which stays in the core's cache."""
     padded = np.zeros(CONTEXT + len(samples) + -len(samples) % FRAME, np.float32)
     padded[CONTEXT:][: len(samples)] = samples
     padded[:CONTEXT] = padded[2 * CONTEXT : CONTEXT : -1]
@@ -82,7 +88,7 @@ def _frames(samples: np.ndarray) -> np.ndarray:
     # The level is set locally, so that a quiet speaker is heard beside a loud one.
     peaks = np.pad(np.abs(frames).max(1), LEVEL_FRAMES)
     gains = level_gain(sliding_window_view(peaks, 2 * LEVEL_FRAMES + 1).max(1))
-    return frames * gains[:, None]
+    return _Encoded(samples, network().encode(frames * gains[:, None]))
 
 
 def is_talking(probabilities: np.ndarray) -> bool:

@@ -1,7 +1,7 @@
 """Speech detection on live streams. A call costs far more than a frame does, so the streams share their calls."""
 
 import asyncio
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
@@ -35,12 +35,16 @@ class Detector:
         while self._waiting:
             (frames, states, futures), self._waiting = zip(*self._waiting, strict=True), []
             try:
-                results = await asyncio.to_thread(self._network, frames, states)
+                results = await asyncio.to_thread(self._score, frames, states)
             except Exception as error:
                 settle([(future, error) for future in futures])
             else:
                 settle(list(zip(futures, results, strict=True)))
             await asyncio.sleep(_REST)
+
+    def _score(self, frames: Sequence[np.ndarray], states: Sequence[State]) -> list[Scores]:
+        encoded = self._network.encode(np.concatenate(frames))
+        return self._network.score(np.split(encoded, np.cumsum(list(map(len, frames[:-1])), dtype=int)), states)
 
 
 class Listener:
