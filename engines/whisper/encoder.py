@@ -1,13 +1,28 @@
 """Whisper's encoder."""
 
 from torch import Tensor, nn
-from torch.nn.functional import gelu
+from torch.nn.functional import conv2d, gelu
 
 from engines.ops.attention import FullAttention
 from engines.ops.linear import embedding
 from engines.ops.norm import AddNorm
 from engines.whisper.checkpoint import Shape
 from engines.whisper.layers import Layer
+
+
+def _channels_last(_: nn.Module, weights: dict[str, Tensor], at: str, *_rest: object) -> None:
+    weights[f"{at}weight"] = weights[f"{at}weight"].mT.contiguous().mT
+
+
+class FrameConv(nn.Conv1d):
+    """Keeps a frame's channels together, as cuDNN and the layers want them. Conv1d would copy to and fro."""
+
+    def __init__(self, inputs: int, outputs: int, stride: int) -> None:
+        super().__init__(inputs, outputs, 3, stride)
+        self.register_load_state_dict_pre_hook(_channels_last)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return conv2d(x[:, :, None], self.weight[:, :, None], self.bias, (1, *self.stride), (0, 1))[:, :, 0]
 
 
 class EncoderLayer(Layer):
@@ -28,8 +43,8 @@ class Encoder(nn.Module):
     def __init__(self, shape: Shape) -> None:
         super().__init__()
         width = shape.d_model
-        self.conv1 = nn.Conv1d(shape.num_mel_bins, width, 3, padding=1)
-        self.conv2 = nn.Conv1d(width, width, 3, stride=2, padding=1)
+        self.conv1 = FrameConv(shape.num_mel_bins, width, stride=1)
+        self.conv2 = FrameConv(width, width, stride=2)
         self.embed_positions = embedding(shape.max_source_positions, width)
         self.layers = nn.ModuleList(
             EncoderLayer(width, shape.encoder_attention_heads, shape.encoder_ffn_dim)
