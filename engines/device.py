@@ -30,8 +30,13 @@ def open_device(name: str) -> torch.device:
 
 
 def upload(values: Any, device: torch.device, dtype: torch.dtype = torch.int64) -> Tensor:
+    return staged(values, device, dtype).to(device, non_blocking=True)
+
+
+def staged(values: Any, device: torch.device, dtype: torch.dtype = torch.int64) -> Tensor:
+    """On the host, where the device can fetch it."""
     host = torch.from_numpy(np.asarray(values)).to(dtype)
-    return host.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else host
+    return host.pin_memory() if device.type == "cuda" else host
 
 
 def mark(device: torch.device) -> Callable[[], None]:

@@ -8,12 +8,12 @@ from speech import AUDIO, TEXTS, transcribe, upload, wer
 
 from engines.embedded import Embedded, local_settings
 from engines.families import open_family
+from engines.ops.reference import Lanes
 from engines.options import Options
 from engines.parallel.world import World
 from engines.runtimes.differences import difference
 from engines.runtimes.encoders import serving_encoder
 from engines.whisper.checkpoint import Checkpoint
-from engines.whisper.decoder import Lanes
 from engines.whisper.network import LoadedDecoder
 from engines.whisper.tokenizer import Tokenizer
 
@@ -46,7 +46,7 @@ def logprobs(settings, features):
     tokens, cache = torch.tensor(prompt + tokenizer.encode(f" {TEXTS[0].lower()}")), network.cache(1)
     cache.admit(0, encoded(settings, features[:1])[0])
     slots = torch.zeros_like(tokens)
-    lanes = Lanes(tokens, slots, torch.arange(len(tokens)), slots.expand(len(tokens), -1), slots)
+    lanes = Lanes(tokens, slots, torch.arange(len(tokens)), slots, slots[None])
     return network(lanes, cache)[0].log_softmax(1)
 
 
@@ -93,8 +93,8 @@ def test_a_lanes_logits_depend_on_no_other_lane():
     cache.admit(0, torch.randn(cache.audio.shape[1:], generator=random))
 
     def logits(slots):
-        origins = slots[:, None].expand(-1, 448)
-        return network(Lanes(500 + slots, slots, 3 + 9 * slots, origins, slots * 0), cache)[0]
+        origins = torch.arange(11)[:, None].expand(-1, 448)
+        return network(Lanes(500 + slots, slots, 3 + 9 * slots, slots * 0, origins), cache)[0]
 
     slots = torch.arange(11)
     assert torch.equal(logits(slots), torch.cat([logits(part) for part in slots.split([1, 2, 3, 5])]))

@@ -65,6 +65,16 @@ def test_project_heads(random, lanes):
         assert_close(kernels.project_heads(x, matrices), torch.einsum("lhi,hoi->lho", x.float(), matrices.float()))
 
 
+def test_open_lanes():
+    slots, positions, lengths = torch.tensor([[2, 2, 0, 1, 4], [5, 6, 447, 448, 0], [0, 9, 0, 0, 0]], device=DEVICE)
+    tokens, origins, windows = (torch.randint(999, shape, device=DEVICE) for shape in ((5, 448), (5, 448), (5,)))
+    result, expected = (
+        ops.open_lanes(slots, positions, 4, lengths, tokens, windows, origins.clone()) for ops in (kernels, reference)
+    )
+    assert result.slots.tolist() == [2, 2, 0, 4, 4]
+    torch.testing.assert_close(result, expected)
+
+
 @pytest.mark.parametrize("padding", [0, 30])
 def test_attend_to_past(random, padding):
     # Three positions of one prompt, then lanes whose pasts lie all over the first three slots.
@@ -72,9 +82,8 @@ def test_attend_to_past(random, padding):
     positions = torch.tensor([0, 1, 2, 31, 32, 130, 446, *[0] * padding], device=DEVICE)
     cache, qkv = random(8 + padding, 448, 2, 2, 64), random(len(slots), 3, 2, 64)
     cache[3:] = torch.nan
-    origins = torch.randint(3, (len(slots), 448), device=DEVICE)
-    origins[:3] = 3
-    origins = torch.where(torch.arange(448, device=DEVICE) >= positions[:, None], slots[:, None], origins)
+    origins = torch.randint(3, (len(cache), 448), device=DEVICE)
+    origins[slots, positions] = slots
     expected_cache = cache.float().clone()
     expected = reference.attend_to_past(qkv.float(), expected_cache, slots, origins, positions)
     assert_close(kernels.attend_to_past(qkv, cache, slots, origins, positions), expected)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from engines.decoding.scheduler import Plan
-from engines.device import GraphPool, upload
+from engines.device import GraphPool, staged, upload
 
 Step = Callable[[Tensor, Tensor], None]
 """Takes each lane's slot and position."""
@@ -34,7 +34,7 @@ class GraphRunner:
         self._sizes = bucket_sizes(lanes)
         pool = GraphPool()
         self._graphs = {
-            size: pool.capture(lambda inputs: step(*inputs), self._padded(Plan([]), size))
+            size: pool.capture(lambda inputs: step(*inputs), self._padded(Plan([]), size).to(device))
             for size in reversed(self._sizes)  # Largest first, so that the others fit in its memory.
         }
 
@@ -44,4 +44,4 @@ class GraphRunner:
 
     def _padded(self, plan: Plan, size: int) -> Tensor:
         padding = size - len(plan.slots)
-        return upload([plan.slots + [self._idle_slot] * padding, plan.positions + [0] * padding], self._device)
+        return staged([plan.slots + [self._idle_slot] * padding, plan.positions + [0] * padding], self._device)

@@ -14,6 +14,18 @@ _LANES_A_PRODUCT = 8
 """A CPU's product rounds differently for each number of rows, and int8 magnifies the last bit."""
 
 
+class Lanes(NamedTuple):
+    """A step's input: one token a lane."""
+
+    tokens: Tensor
+    slots: Tensor
+    positions: Tensor
+    windows: Tensor
+    """Each lane's row of the audio, or -1 for an idle lane."""
+    origins: Tensor
+    """(slots, context): the slot that holds each position of a slot's sequence, so that beams share their past."""
+
+
 class Rounded(NamedTuple):
     """Rows in int8, each with its own step."""
 
@@ -36,6 +48,16 @@ class Bytes(NamedTuple):
     def like(cls, audio: Tensor) -> "Bytes":
         slots, frames, width = audio.shape
         return cls(audio.new_empty(slots, frames // 2, width, dtype=torch.int16), audio.new_empty(slots, 2, width))
+
+
+def open_lanes(
+    slots: Tensor, positions: Tensor, idle: int, lengths: Tensor, tokens: Tensor, windows: Tensor, origins: Tensor
+) -> Lanes:
+    """From tables with a row for each slot. A sequence that has a length has ended, and its lanes go to `idle`."""
+    ended = lengths[slots] > 0
+    slots, positions = slots.masked_fill(ended, idle), positions.masked_fill(ended, 0)
+    origins[slots, positions] = slots
+    return Lanes(tokens[slots, positions], slots, positions, windows[slots], origins)
 
 
 def add_norm(
@@ -61,11 +83,10 @@ def attend_to_past(qkv: Tensor, cache: Tensor, slots: Tensor, origins: Tensor, p
     """Self-attention of each lane over its positions so far, after its own key and value are put in its slot.
 
     qkv: (lanes, 3, heads, head_dim). cache: (slots, context, 2, heads, head_dim), keys then values.
-    origins: (lanes, context), the slot that holds each position, so that beams share their past.
     """
     query, cache[slots, positions] = qkv[:, 0], qkv[:, 1:]
     past = torch.arange(int(positions.max()) + 1, device=query.device)
-    cells = origins[:, : len(past)] * cache.shape[1] + past
+    cells = origins[slots, : len(past)] * cache.shape[1] + past
     visible = past <= positions[:, None]
     # Cells past a lane's position hold anything, even NaN, which a mask would not hide.
     cells = torch.where(visible, cells, cells[:, :1])

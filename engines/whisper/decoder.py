@@ -1,7 +1,5 @@
 """Whisper's decoder network, one step at a time."""
 
-from dataclasses import dataclass
-
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad
@@ -11,23 +9,11 @@ from engines.ops.fp8 import RoundedAudio
 from engines.ops.int8 import Int8Audio
 from engines.ops.linear import embedding
 from engines.ops.norm import AddNorm
+from engines.ops.reference import Lanes
 from engines.whisper.checkpoint import Shape
 from engines.whisper.layers import Layer
 
 Audio = Tensor | Int8Audio | RoundedAudio
-
-
-@dataclass(frozen=True)
-class Lanes:
-    """A step's input: one token a lane."""
-
-    tokens: Tensor
-    slots: Tensor
-    positions: Tensor
-    origins: Tensor
-    """(lanes, context): the slot that holds each earlier position."""
-    windows: Tensor
-    """Each lane's row of the audio, or -1 for an idle lane."""
 
 
 class Folded(nn.Linear):

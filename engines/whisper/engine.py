@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from importlib import import_module
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -20,8 +19,8 @@ from engines.settings import Settings
 from engines.whisper.beams import advance_beams
 from engines.whisper.checkpoint import Checkpoint
 from engines.whisper.choice import Chooser
-from engines.whisper.decoder import Lanes
 from engines.whisper.network import LoadedDecoder
+from engines.whisper.results import Ended, Results
 from engines.whisper.search import DETECT, Hypothesis, Search
 from engines.whisper.slots import Slots
 from engines.whisper.tokenizer import Tokenizer
@@ -30,8 +29,6 @@ PROMPT_LANES = 64
 """Lanes beyond one for each slot, so that prompts move quickly through a full decoder."""
 _WORKING_BYTES = 3 << 29
 """The CUDA context, the graphs and their activations."""
-_ALIGNED_CELLS = 1 << 24
-"""Attention weights that are held at once, to align the words of searches that end together."""
 _LAYERS_A_BURST = 32
 """So many fill the decoder's turn on a GPU that it shares. Nearly alone, half as many end a search sooner."""
 _SEARCHES_A_LAYER = 8
@@ -45,6 +42,11 @@ class _Entry(Sequence):
     batch: int = 0
     length: int = 0
     """Zero until the search has ended."""
+
+    @property
+    def ended(self) -> Ended:
+        frames = min(self.search.frames, len(self.search.states))
+        return Ended(self.slots[0], self.prompt_length, self.length - self.prompt_length, frames)
 
 
 class TorchDecoder:
@@ -70,7 +72,6 @@ class TorchDecoder:
         self._launched: deque[tuple[list[_Entry], Download]] = deque()
         self._retired: list[tuple[list[_Entry], Download]] = []
         self.steps_ahead = 1 if device.type == "cuda" else 0
-        self._cells_a_token = len(checkpoint.alignment_heads) * shape.max_source_positions
         self._layers = shape.decoder_layers
 
         self._stream = Stream(device)
@@ -80,6 +81,7 @@ class TorchDecoder:
                 if device.type == "cuda"
                 else EagerRunner(self._advance, device)
             )
+            self._results = Results(self._network, self._cache, self._state)
         self._warm_up()
 
     def add(self, search: Search) -> None:
@@ -150,14 +152,10 @@ class TorchDecoder:
 
     def _advance(self, slots: Tensor, positions: Tensor) -> None:
         """The step itself, which on a GPU is captured as a graph."""
-        state = self._state
-        ended = state.length[slots] > 0
-        slots, positions = slots.masked_fill(ended, state.idle), positions.masked_fill(ended, 0)
-        state.origins[slots, positions] = slots
-        lanes = Lanes(state.tokens[slots, positions], slots, positions, state.origins[slots], state.window[slots])
+        lanes = self._state.lanes(slots, positions)
         logits, queries = self._network(lanes, self._cache)
-        self._cache.queries[slots, positions] = queries
-        self._choose(logits, state, slots, positions)
+        self._cache.queries[lanes.slots, lanes.positions] = queries
+        self._choose(logits, self._state, lanes.slots, lanes.positions)
 
     def _retire(self, entries: list[_Entry], report: Download) -> None:
         """Free the slots of searches that have ended. Their results are copied out ahead of any reuse."""
@@ -168,20 +166,10 @@ class TorchDecoder:
         for entry in ended:
             entry.length, entry.batch = lengths[entry.slots[0]], batch
             self._scheduler.remove(entry)
-        longest = max(entry.length - entry.prompt_length for entry in ended)
-        at_once = max(1, _ALIGNED_CELLS // (longest * self._cells_a_token))
+        at_once = max(1, self._results.most_tokens // max(entry.ended.tokens for entry in ended))
         for first in range(0, len(ended), at_once):
-            self._retired.append((some := ended[first : first + at_once], self._results(some)))
-
-    def _results(self, entries: list[_Entry]) -> Download:
-        state, audio = self._state, self._cache.audio
-        sizes = np.array([(e.length - e.prompt_length, min(e.search.frames, audio.shape[1])) for e in entries])
-        tokens, frames = sizes.max(0)
-        positions = [np.minimum(np.arange(tokens) + e.prompt_length - 1, e.length - 2) for e in entries]
-        slots, at, counts = (upload(each, self._device) for each in ([e.slots[0] for e in entries], positions, sizes))
-        queries = self._cache.queries[state.origins[slots[:, None], at], at]
-        starts = self._network.align(queries, audio[slots, :frames], counts)
-        return Download(state.tokens[slots], state.logprobs[slots], state.no_speech_prob[slots], starts)
+            some = ended[first : first + at_once]
+            self._retired.append((some, self._results([entry.ended for entry in some])))
 
     def _hypotheses(self, entries: list[_Entry], results: Download) -> Iterator[tuple[Search, Hypothesis]]:
         for entry, tokens, logprobs, no_speech_prob, frames in zip(entries, *results.wait(), strict=True):

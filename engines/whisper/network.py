@@ -6,12 +6,13 @@ from torch import Tensor
 from engines.device import dtype_of, open_device
 from engines.ops.int8 import round_to_int8
 from engines.ops.linear import pack_linears
+from engines.ops.reference import Lanes
 from engines.parallel.world import World
 from engines.settings import Settings
 from engines.whisper.alignment import attention_maps, first_frames
 from engines.whisper.cache import Cache
 from engines.whisper.checkpoint import Checkpoint
-from engines.whisper.decoder import Decoder, Lanes
+from engines.whisper.decoder import Decoder
 from engines.whisper.sharding import keep_own_shard, sum_over_ranks
 
 
@@ -33,6 +34,8 @@ class LoadedDecoder:
         own = [
             layer * heads + head % heads for layer, head in checkpoint.alignment_heads if head // heads == world.rank
         ]
+        self.aligning_heads = len(checkpoint.alignment_heads)
+        """Of all ranks."""
         self._aligned_heads = torch.tensor(own, dtype=torch.int64, device=device)
         self._aligned_keys = self._module.key_weights()[self._aligned_heads]
 

@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 
 from engines.device import upload
+from engines.ops import ops_for
+from engines.ops.reference import Lanes
 from engines.options import MAX_BEAM_SIZE
 from engines.whisper.search import DETECT, Search
 from engines.whisper.tokenizer import Tokenizer
@@ -46,6 +48,10 @@ class Slots:
 
     def best_row(self, first_slot: Tensor) -> Tensor:
         return first_slot + self.idle + 1
+
+    def lanes(self, slots: Tensor, positions: Tensor) -> Lanes:
+        tables = (self.length, self.tokens, self.window, self.origins)
+        return ops_for(slots).open_lanes(slots, positions, self.idle, *tables)
 
     def assign(self, searches: Sequence[tuple[Search, list[int]]]) -> None:
         """Start each search afresh in its slots."""

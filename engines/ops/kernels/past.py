@@ -33,7 +33,7 @@ def _attend_to_past(
         past = first + tl.arange(0, BLOCK)
         visible, sibling = past <= position, lane - position + past
         is_new = tl.load(slots + sibling, visible & (sibling >= 0), other=-1) == slot
-        cell = tl.load(origins + lane * CONTEXT + past, visible, other=0) * CONTEXT + past
+        cell = tl.load(origins + slot * CONTEXT + past, visible, other=0) * CONTEXT + past
         rows = tl.where(is_new, qkv + (sibling * 3 + 1) * WIDTH, cache + cell * 2 * WIDTH)
         at = rows[:, None] + channel[None, :]
         await_inputs(CHAINED)

@@ -15,10 +15,10 @@ from torch import Tensor
 
 from engines.device import Download, open_device, upload
 from engines.errors import ConfigError
+from engines.ops.reference import Lanes
 from engines.parallel.world import World
 from engines.settings import Settings
 from engines.whisper.checkpoint import Checkpoint
-from engines.whisper.decoder import Lanes
 from engines.whisper.network import LoadedDecoder
 from engines.whisper.rules import NEVER, Rules, Sampler
 from engines.whisper.search import DETECT, Hypothesis, Search
@@ -132,8 +132,7 @@ class RescoringDecoder:
         self._cache.admit(0, states)
         ids, positions = upload([tokens, range(len(tokens))], self._device)
         zeros = torch.zeros_like(ids)
-        origins = zeros.new_zeros(len(tokens), self._context)
-        return self._network(Lanes(ids, zeros, positions, origins, zeros), self._cache)
+        return self._network(Lanes(ids, zeros, positions, zeros, zeros.new_zeros(1, self._context)), self._cache)
 
     def _follow(self, search: Search, tokens: list[int]) -> tuple[Tensor, Tensor, Tensor]:
         """The log-probabilities from which each token came, its query, and the probability of no speech."""
