@@ -84,6 +84,15 @@ def test_mixed_options_share_steps_and_keep_their_results(
         assert np.median(np.abs(np.subtract(ours.frames, expected.frames))) == 0
 
 
+def test_a_search_that_is_alone_at_times_attends_to_its_own_keys_and_values(decoder, searches, alone, monkeypatch):
+    monkeypatch.setattr(decoder, "lone", decoder.lone or decoder._network.lone_window())
+    results = [run(decoder, [search])[0] for search in searches] + run(decoder, searches, steps_between=5)
+    assert decoder.lone.layers[0].keys.any()
+    for ours, expected in zip(results, alone * 2, strict=True):
+        assert (ours.prompt, ours.tokens) == (expected.prompt, expected.tokens)
+        np.testing.assert_allclose(ours.logprobs, expected.logprobs, atol=1e-3)
+
+
 def test_beams_that_fill_the_context_while_the_host_is_ahead(decoder, searches, monkeypatch):
     monkeypatch.setattr(decoder, "steps_ahead", 1)
     prompt = [searches[2].prompt[0], *[500] * 440, *searches[0].prompt]

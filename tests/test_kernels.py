@@ -116,6 +116,12 @@ def test_attend_to_audio_in_one_pass(random, heads, width, windows):
     assert audio._one_pass(heads, width, dtype) is audio_once.attend
 
 
+@pytest.mark.parametrize("heads", [3, 20][: 1 + (DEVICE == "cuda")])
+def test_attend_to_projected(random, heads):
+    inputs = 4 * random(1, heads, 64), *random(2, 1500, heads, 64)
+    assert_close(kernels.attend_to_projected(*inputs), reference.attend_to_projected(*(x.float() for x in inputs)))
+
+
 def rounded_audio(ops, states):
     copy = reference.Bytes.like(states := states.clone())
     for window in zip(states, *copy, strict=True):

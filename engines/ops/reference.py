@@ -122,6 +122,12 @@ def attend_to_audio(query: Tensor, audio: Tensor, windows: Tensor, scale: float,
     return result
 
 
+def attend_to_projected(query: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+    """One lane's attention. query: (1, heads, head_dim). keys, values: (frames, heads, head_dim)."""
+    query, keys, values = (each.transpose(0, 1) for each in (query, keys, values))
+    return scaled_dot_product_attention(query, keys, values).transpose(0, 1)
+
+
 def lanes_by_window(windows: Tensor) -> Iterator[tuple[int, slice]]:
     """Each run of lanes that share a window, leaving out the idle."""
     start = 0

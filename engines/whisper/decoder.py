@@ -1,5 +1,8 @@
 """Whisper's decoder network, one step at a time."""
 
+from collections.abc import Sequence
+from typing import NamedTuple
+
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad
@@ -13,7 +16,15 @@ from engines.ops.reference import Lanes
 from engines.whisper.checkpoint import Shape
 from engines.whisper.layers import Layer
 
-Audio = Tensor | Int8Audio | RoundedAudio
+
+class Projected(NamedTuple):
+    """One layer's view of one window."""
+
+    keys: Tensor
+    values: Tensor
+
+
+Audio = Tensor | Int8Audio | RoundedAudio | Projected
 
 
 class Folded(nn.Linear):
@@ -27,7 +38,7 @@ def _move_value_bias(_: nn.Module, weights: dict[str, Tensor], at: str, *_rest: 
 
 
 class CrossAttention(nn.Module):
-    """Attends to the encoder output itself, so no keys or values are projected or stored.
+    """Attends to the encoder output itself, so no keys or values need be projected or stored.
 
     Keys and values are linear in the encoder output X. So q·(X Wkᵀ)ᵀ = (q Wk)·Xᵀ, and p·(X Wvᵀ) = (p·X) Wvᵀ.
     A large-v3 window then takes 3.8 MB of cache instead of 246 MB.
@@ -50,6 +61,8 @@ class CrossAttention(nn.Module):
 
     def forward(self, x: Tensor, audio: Audio, windows: Tensor) -> tuple[Tensor, Tensor]:
         ops, query = ops_for(x), self.q_proj(x).unflatten(-1, (-1, self.head_dim))
+        if isinstance(audio, Projected):
+            return self.out_proj(ops.attend_to_projected(query, *audio).flatten(1)), query
         folded = ops.project_heads(query, self.key_weights.mT)
         if isinstance(audio, Tensor):
             mixed = ops.attend_to_audio(folded, audio, windows, self.scale)
@@ -106,20 +119,19 @@ class Decoder(nn.Module):
         self.output.weight = nn.Parameter(table.mul_(norm.weight), requires_grad=False)
         norm.weight.data, norm.bias.data = torch.ones_like(norm.weight), torch.zeros_like(norm.bias)
 
-    def key_weights(self) -> Tensor:
-        """The cross-attention key weights of all layers' heads: (heads, head_dim, width)."""
-        return torch.cat([module.key_weights for module in self.modules() if isinstance(module, CrossAttention)])
+    @property
+    def cross_attentions(self) -> list[CrossAttention]:
+        return [module for module in self.modules() if isinstance(module, CrossAttention)]
 
-    def forward(self, lanes: Lanes, past: Tensor, audio: Audio) -> tuple[Tensor, Tensor]:
-        """The logits for each lane's next token, and the cross-attention queries of all layers' heads.
+    def forward(self, lanes: Lanes, past: Tensor, audio: Sequence[Audio]) -> tuple[Tensor, list[Tensor]]:
+        """The logits for each lane's next token, and each layer's cross-attention queries.
 
         The lanes' keys and values are written to `past`: (layers, slots, context, 2, heads, head_dim).
         """
         stream, update = self.embed_tokens(lanes.tokens), self.embed_positions(lanes.positions)
         queries = []
-        for layer, layer_past in zip(self.layers, past, strict=True):
-            stream, update, query = layer(stream, update, lanes, layer_past, audio)
+        for layer, layer_past, layer_audio in zip(self.layers, past, audio, strict=True):
+            stream, update, query = layer(stream, update, lanes, layer_past, layer_audio)
             queries.append(query)
         _, x = self.layer_norm(stream, update)
-        logits = self.output(x)[:, : self.embed_tokens.num_embeddings]
-        return logits, torch.cat(queries, dim=1)
+        return self.output(x)[:, : self.embed_tokens.num_embeddings], queries

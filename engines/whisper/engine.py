@@ -3,8 +3,9 @@
 import time
 from collections import defaultdict, deque
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from importlib import import_module
+from itertools import count
 
 import torch
 from torch import Tensor
@@ -38,6 +39,7 @@ _SEARCHES_A_LAYER = 8
 @dataclass(eq=False, kw_only=True)
 class _Entry(Sequence):
     search: Search
+    number: int = field(default_factory=count().__next__)
     admitted_at: float = 0.0
     batch: int = 0
     length: int = 0
@@ -60,9 +62,11 @@ class TorchDecoder:
         device = open_device(settings.device)
         shape, self._tokenizer, self._device = checkpoint.shape, tokenizer, device
         self._network = LoadedDecoder(checkpoint, settings, world)
-        slots = settings.decoder.batch_size
+        slots, self.lone = settings.decoder.batch_size, None
         if device.type == "cuda":
-            slots = world.least(min(slots, self._slots_that_fit(settings.decoder.gpu)))
+            self.lone = self._network.lone_window()
+            fitting = self._slots_that_fit(settings.decoder.gpu, self._network.nbytes + self.lone.nbytes)
+            slots = world.least(min(slots, fitting))
         self._cache = self._network.cache(slots + 1)
         self._state = Slots(slots, shape.max_target_positions, tokenizer, device)
         chooser = import_module("engines.whisper.choice_kernels").FusedChooser if device.type == "cuda" else Chooser
@@ -121,10 +125,10 @@ class TorchDecoder:
         while self._entries:
             self.step()
 
-    def _slots_that_fit(self, fraction: float) -> int:
+    def _slots_that_fit(self, fraction: float, taken: int) -> int:
         free, total = torch.cuda.mem_get_info()
-        weights, slot_bytes = self._network.nbytes, self._network.cache(1, "meta").nbytes
-        slots = int(min(total * fraction - weights, free) - _WORKING_BYTES) // slot_bytes - 1
+        slot_bytes = self._network.cache(1, "meta").nbytes
+        slots = int(min(total * fraction - taken, free) - _WORKING_BYTES) // slot_bytes - 1
         if slots < MAX_BEAM_SIZE:
             raise ConfigError(
                 f"decoder.gpu: {fraction} of a GPU with {total >> 30} GiB, {free >> 30} GiB of it free, "
@@ -138,6 +142,8 @@ class TorchDecoder:
             self._cache.admit(entry.slots[0], entry.search.states)
         if plan.admitted:
             self._state.assign([(entry.search, entry.slots) for entry in plan.admitted])
+        if self.lone and len(plan.slots) == 1:
+            self.lone.hold(self._cache.audio[plan.slots[0]], self._scheduler.running[0].number)
         self._run(plan)
 
         by_width = defaultdict(list)
@@ -153,7 +159,7 @@ class TorchDecoder:
     def _advance(self, slots: Tensor, positions: Tensor) -> None:
         """The step itself, which on a GPU is captured as a graph."""
         lanes = self._state.lanes(slots, positions)
-        logits, queries = self._network(lanes, self._cache)
+        logits, queries = self._network(lanes, self._cache, self.lone if len(slots) == 1 else None)
         self._cache.queries[lanes.slots, lanes.positions] = queries
         self._choose(logits, self._state, lanes.slots, lanes.positions)
 

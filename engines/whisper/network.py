@@ -13,6 +13,7 @@ from engines.whisper.alignment import attention_maps, first_frames
 from engines.whisper.cache import Cache
 from engines.whisper.checkpoint import Checkpoint
 from engines.whisper.decoder import Decoder
+from engines.whisper.lone import LoneWindow
 from engines.whisper.sharding import keep_own_shard, sum_over_ranks
 
 
@@ -36,17 +37,22 @@ class LoadedDecoder:
         ]
         self.aligning_heads = len(checkpoint.alignment_heads)
         """Of all ranks."""
-        self._aligned_heads = torch.tensor(own, dtype=torch.int64, device=device)
-        self._aligned_keys = self._module.key_weights()[self._aligned_heads]
+        self._aligned_heads = [divmod(head, heads) for head in own]
+        self._aligned_keys = torch.cat([each.key_weights for each in self._module.cross_attentions])[own]
 
     def cache(self, slots: int, device: str | None = None) -> Cache:
         like = self._aligned_keys.to(device) if device else self._aligned_keys
         return Cache(self._shape, self._heads, len(self._aligned_heads), slots, like, self._precision)
 
-    def __call__(self, lanes: Lanes, cache: Cache) -> tuple[Tensor, Tensor]:
-        """Each lane's logits, and its queries in the aligning heads."""
-        logits, queries = self._module(lanes, cache.past, cache.rounded_audio or cache.audio)
-        return logits, queries[:, self._aligned_heads]
+    def lone_window(self) -> LoneWindow:
+        return LoneWindow(self._module.cross_attentions, self._shape.max_source_positions)
+
+    def __call__(self, lanes: Lanes, cache: Cache, lone: LoneWindow | None = None) -> tuple[Tensor, Tensor]:
+        """Each lane's logits, and its queries in the aligning heads. A single lane may attend to `lone`."""
+        audio = lone.layers if lone else [cache.rounded_audio or cache.audio] * len(cache.past)
+        logits, queries = self._module(lanes, cache.past, audio)
+        aligning = [queries[layer][:, head, None] for layer, head in self._aligned_heads]
+        return logits, torch.cat(aligning, 1) if aligning else queries[0][:, :0]
 
     def align(self, queries: Tensor, audio: Tensor, sizes: Tensor) -> Tensor:
         return first_frames(self._world.sum(attention_maps(queries, self._aligned_keys, audio, sizes)), sizes)

@@ -9,6 +9,7 @@ from engines.ops.kernels.levels import round_audio
 from engines.ops.kernels.norm import add_norm
 from engines.ops.kernels.past import attend_to_past
 from engines.ops.kernels.products import linear, project_heads
+from engines.ops.kernels.projected import attend_to_projected
 from engines.ops.kernels.subsampling import halve
 
 __all__ = [
@@ -16,6 +17,7 @@ __all__ = [
     "attend_by_distance",
     "attend_to_audio",
     "attend_to_past",
+    "attend_to_projected",
     "convolve_clips",
     "fp8_linear",
     "halve",
