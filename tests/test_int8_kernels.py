@@ -54,8 +54,8 @@ def test_an_outlier_leaves_room_for_the_other_channels():
 def test_sums_of_the_largest_values_do_not_saturate(rows, signs):
     source = nn.Linear(5120, 32, bias=False).requires_grad_(False)
     pattern = torch.tensor(signs, dtype=torch.float32).repeat(5120 // len(signs))
-    source.weight[:] = int8._rotated(pattern[None])
-    x = int8._rotated(pattern[None]).repeat(rows, 1)
+    source.weight[:] = torch.from_numpy(int8._rotated_columns(pattern[None].numpy()).T)
+    x = source.weight[:1].repeat(rows, 1)
     assert worst_row(int8.Int8Linear(source)(x), source(x)) < 0.01
 
 

@@ -30,8 +30,8 @@ _PRODUCT = "product (uint8[M, K] x, int8[K, N] weight) => (int32[M, N] y) { y = 
 
 @cache
 def _loops() -> ModuleType:
-    """Only int8 needs Numba, which is slow to import."""
-    return import_module("engines.ops.loops")
+    """Numba is slow to import."""
+    return import_module("engines.ops.loops.int8")
 
 
 @cache
@@ -39,22 +39,18 @@ def _unpacked(zero: int) -> Kernel:
     return Kernel(_PRODUCT, zero=np.uint8(zero))
 
 
-def _rotated(rows: Tensor) -> Tensor:
-    return torch.from_numpy(_loops().rotated(rows.contiguous().numpy()))
+def _rotated_columns(rows: np.ndarray) -> np.ndarray:
+    """The rows, rotated and transposed. As one long row the columns are rotated alike, and in far longer loops."""
+    columns = np.ascontiguousarray(rows.T)
+    return columns if len(columns) % 16 else _loops().rotated(columns.reshape(1, -1)).reshape(columns.shape)
 
 
 class _Matrix:
-    """(inputs, outputs) in int8, with a step for each output. It multiplies bytes in which `zero` stands for 0.
+    """(inputs, outputs) in int8, with a step for each output. It multiplies bytes in which `zero` stands for 0."""
 
-    Without VNNI, x86 adds each two neighbouring products in 16 bits. They cannot overflow if the two weights
-    also add up to at most 128.
-    """
-
-    def __init__(self, weight: Tensor, zero: int, lasting: bool = True) -> None:
+    def __init__(self, weight: np.ndarray, zero: int, lasting: bool = True) -> None:
         """One that is `lasting` is packed once, and not at each product."""
-        pairs = weight[:-1:2] + weight[1::2]
-        steps = torch.maximum(weight.abs().amax(0), pairs.abs_().amax(0)).clamp_(min=1e-20) / 127
-        self.steps, rounded = steps.numpy(), (weight / steps).round_().to(torch.int8).contiguous().numpy()
+        rounded, self.steps = _loops().round_columns(weight)
         kernel = Kernel(_PRODUCT, zero=np.uint8(zero), weight=rounded) if lasting else _unpacked(zero)
         self.sums: Callable[..., np.ndarray] = kernel if lasting else partial(kernel, weight=rounded)
 
@@ -65,7 +61,7 @@ class Int8Linear(nn.Module):
         self._with_gelu, (self._outputs, width) = isinstance(source, GeluLinear), source.weight.shape
         self._bias = np.zeros(self._outputs, np.float32) if source.bias is None else source.bias.numpy()
         self._blocks = [
-            (outputs, _Matrix(_rotated(source.weight[outputs]).T, _loops().ZERO))
+            (outputs, _Matrix(_rotated_columns(source.weight[outputs].numpy()), _loops().ZERO))
             for outputs in _slices(self._outputs, _WEIGHTS // width)
         ]
 
@@ -89,10 +85,9 @@ class _Attended:
     stands in for the frames whose share rounds to nothing.
     """
 
-    def __init__(self, keys: Tensor, values: Tensor, lasting: bool) -> None:
-        self._mean = values.mean(0).numpy()
-        self._keys = _Matrix(_rotated(keys - keys.mean(0)).T, _loops().ZERO, lasting)
-        self._values = _Matrix(values - torch.from_numpy(self._mean), 0, lasting)
+    def __init__(self, keys: np.ndarray, values: np.ndarray, lasting: bool) -> None:
+        (keys, _), (values, self._mean) = _loops().centred(keys), _loops().centred(values)
+        self._keys, self._values = _Matrix(_rotated_columns(keys), _loops().ZERO, lasting), _Matrix(values, 0, lasting)
 
     def attend(self, queries: np.ndarray, scale: float, result: np.ndarray, column: int = 0) -> None:
         loops, keys, values = _loops(), self._keys, self._values
@@ -105,10 +100,10 @@ class Int8FullAttention(nn.Module):
     def forward(self, qkv: Tensor) -> Tensor:
         def compute(at: tuple[int, int]) -> None:
             window, head = at
-            queries, keys, values = qkv[window, :, :, head].transpose(0, 1).contiguous()
+            queries, keys, values = qkv[window, :, :, head].numpy().swapaxes(0, 1).copy()
             attended = _Attended(keys, values, lasting=False)
             for rows in _slices(frames, 2 * _ROWS):
-                attended.attend(queries[rows].numpy(), head_dim**-0.5, result[window, rows], head * head_dim)
+                attended.attend(queries[rows], head_dim**-0.5, result[window, rows], head * head_dim)
 
         windows, frames, _, heads, head_dim = qkv.shape
         result = np.empty((windows, frames, heads * head_dim), np.float32)
@@ -123,7 +118,7 @@ class Int8Audio:
         self._windows: dict[int, _Attended] = {}
 
     def admit(self, window: int, states: Tensor) -> None:
-        self._windows[window] = _Attended(states, states, lasting=True)
+        self._windows[window] = _Attended(states.numpy(), states.numpy(), lasting=True)
 
     def attend(self, query: Tensor, windows: Tensor, scale: float) -> Tensor:
         """As `reference.attend_to_audio`."""

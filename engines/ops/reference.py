@@ -6,12 +6,9 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import conv2d, layer_norm, pad, scaled_dot_product_attention, silu
+from torch.nn.functional import conv2d, layer_norm, scaled_dot_product_attention, silu
 
 from engines.ops.linear import project
-
-_LANES_A_PRODUCT = 8
-"""A CPU's product rounds differently for each number of rows, and int8 magnifies the last bit."""
 
 
 class Lanes(NamedTuple):
@@ -71,9 +68,6 @@ def add_norm(
 
 def project_heads(x: Tensor, weights: Tensor) -> Tensor:
     """A linear layer for each head. x: (lanes, heads, inputs). weights: (heads, outputs, inputs)."""
-    if x.is_cpu:  # There a strided `out` would take the heads one at a time.
-        blocks = pad(x, (0, 0, 0, 0, 0, -len(x) % _LANES_A_PRODUCT)).split(_LANES_A_PRODUCT)
-        return torch.cat([(block.transpose(0, 1) @ weights.mT).transpose(0, 1) for block in blocks])[: len(x)]
     result = x.new_empty(len(x), *weights.shape[:2])
     torch.bmm(x.transpose(0, 1), weights.mT, out=result.transpose(0, 1))
     return result
@@ -91,10 +85,8 @@ def attend_to_past(qkv: Tensor, cache: Tensor, slots: Tensor, origins: Tensor, p
     # Cells past a lane's position hold anything, even NaN, which a mask would not hide.
     cells = torch.where(visible, cells, cells[:, :1])
     gathered = cache.flatten(0, 1).index_select(0, cells.flatten()).unflatten(0, cells.shape)
-    # In 64 bits, or the longest past among the lanes would change how the others round.
-    keys, values = gathered.double().permute(2, 0, 3, 1, 4)
-    mixed = scaled_dot_product_attention(query[:, :, None].double(), keys, values, visible[:, None, None])
-    return mixed[:, :, 0].to(qkv.dtype)
+    keys, values = gathered.permute(2, 0, 3, 1, 4)
+    return scaled_dot_product_attention(query[:, :, None], keys, values, visible[:, None, None])[:, :, 0]
 
 
 def round_audio(states: Tensor, pairs: Tensor, levels: Tensor) -> None:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import avg_pool1d, pad
 
-from engines.ops.reference import project_heads
+from engines.ops import ops_for
 
 
 def attention_maps(queries: Tensor, key_weights: Tensor, audio: Tensor, sizes: Tensor) -> Tensor:
@@ -20,8 +20,8 @@ def attention_maps(queries: Tensor, key_weights: Tensor, audio: Tensor, sizes: T
     # cuBLAS takes 5 ms to make a kernel for each new size of so thin a product, so sizes are powers of two.
     count = windows * rows
     padded = pad(queries.flatten(0, 1), (0, 0, 0, 0, 0, (1 << (count - 1).bit_length()) - count))
-    folded = project_heads(padded * head_dim**-0.5, key_weights.mT)[:count].unflatten(0, (windows, rows))
-    scores = (folded.transpose(1, 2).flatten(1, 2) @ audio.mT).unflatten(1, (heads, rows))
+    folded = ops_for(padded).project_heads(padded * head_dim**-0.5, key_weights.mT)[:count]
+    scores = (folded.unflatten(0, (windows, rows)).transpose(1, 2).flatten(1, 2) @ audio.mT).unflatten(1, (heads, rows))
     tokens, frames = sizes[..., None, None, None].unbind(1)
     no_token = torch.arange(rows, device=sizes.device)[:, None] >= tokens
     no_frame = torch.arange(audio.shape[1], device=sizes.device) >= frames

@@ -19,12 +19,13 @@ class Chooser:
     def __call__(self, logits: Tensor, state: Slots, slots: Tensor, positions: Tensor) -> None:
         """A beam gets candidates, among which `advance_beams` chooses."""
         tokenizer, following = self.tokenizer, positions + 1
-        starting = torch.where(positions == state.start_position[slots], slots, state.idle)
-        state.no_speech_prob[starting] = logits.softmax(1, dtype=torch.float32)[:, tokenizer.no_speech]
-        if tokenizer.multilingual:
-            ids = tokenizer.language_ids
-            language = (logits[:, ids.start : ids.stop] + state.language_bias[slots]).argmax(1)
-            state.tokens[starting, following] = ids.start + language
+        if (starts := positions == state.start_position[slots]).any():
+            first, starting = logits[starts], slots[starts]
+            state.no_speech_prob[starting] = first.softmax(1, dtype=torch.float32)[:, tokenizer.no_speech]
+            if tokenizer.multilingual:
+                ids = tokenizer.language_ids
+                language = (first[:, ids.start : ids.stop] + state.language_bias[starting]).argmax(1)
+                state.tokens[starting, following[starts]] = ids.start + language
 
         logprobs = self.rules(logits, state, slots, positions)
         tokens = self.sample(logprobs, state.temperature[slots], state.seed[slots], positions)

@@ -1,20 +1,16 @@
-"""What comes before and after an int8 product, as loops that Numba compiles.
+"""What comes before and after an int8 product.
 
 A row goes through all of its steps while it is in the core's nearest cache. As array operations, each would be a
 pass over memory, and together they would take two thirds as long as the products. A maximum is taken of
 integers, because one of floats would be compiled to take them one at a time.
 """
 
-from collections.abc import Callable
-from functools import partial
-from typing import Any
-
 import numpy as np
-from numba import njit
+
+from engines.ops.loops import compiled
 
 ZERO = 128
 """The unsigned byte that stands for 0."""
-
 
 _LOG2_E = np.float32(np.log2(np.e))
 _HALF, _ONE, _TINY = np.float32(0.5), np.float32(1), np.float32(1e-20)
@@ -23,15 +19,7 @@ _POWERS = tuple(np.array([0.9999289, 0.6932763, 0.2426047, 0.0550888], np.float3
 _GELU = tuple(np.array([1.5957691216, 0.0713548163], np.float32) * -_LOG2_E)
 
 
-def _compiled(function: Callable[..., Any]) -> Any:
-    compiler = partial(njit, function, nogil=True, error_model="numpy", fastmath=True)
-    try:
-        return compiler(cache=True)
-    except RuntimeError:  # No folder can be written to, so each start compiles.
-        return compiler()
-
-
-@_compiled
+@compiled
 def _exp2(x: np.float32) -> np.float32:
     """The C library's would be called for each element, and this is done eight or sixteen at a time."""
     x = min(max(x, np.float32(-100)), np.float32(100))
@@ -40,7 +28,7 @@ def _exp2(x: np.float32) -> np.float32:
     return scale * (_POWERS[0] + rest * (_POWERS[1] + rest * (_POWERS[2] + rest * _POWERS[3])))
 
 
-@_compiled
+@compiled
 def _mix_quarters(x: np.ndarray, mixed: np.ndarray, first: int, size: int) -> None:
     """By a Hadamard matrix of order 4: orthogonal, and with all entries of one size. Unsigned indices go unchecked."""
     step = np.uint64(size)
@@ -50,7 +38,7 @@ def _mix_quarters(x: np.ndarray, mixed: np.ndarray, first: int, size: int) -> No
         mixed[a], mixed[b], mixed[c], mixed[d] = half - x[a], half - x[b], half - x[c], half - x[d]
 
 
-@_compiled
+@compiled
 def _rotate(row: np.ndarray, halfway: np.ndarray, rotated: np.ndarray) -> None:
     """Each channel is spread over 16."""
     if len(row) % 16:
@@ -62,7 +50,7 @@ def _rotate(row: np.ndarray, halfway: np.ndarray, rotated: np.ndarray) -> None:
         _mix_quarters(halfway, rotated, quarter * len(row) // 4, len(row) // 16)
 
 
-@_compiled
+@compiled
 def rotated(rows: np.ndarray) -> np.ndarray:
     result, halfway = np.empty_like(rows), np.empty_like(rows[0])
     for index in range(len(rows)):
@@ -70,7 +58,7 @@ def rotated(rows: np.ndarray) -> np.ndarray:
     return result
 
 
-@_compiled
+@compiled
 def _peak(row: np.ndarray) -> np.float32:
     """The largest size. Sizes sort as their bits do."""
     bits, most = row.view(np.int32), np.int32(0)
@@ -79,7 +67,7 @@ def _peak(row: np.ndarray) -> np.float32:
     return np.int32(most).view(np.float32)
 
 
-@_compiled
+@compiled
 def rotate_and_round(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Bytes around ZERO, and each row's step."""
     rounded, steps = np.empty(rows.shape, np.uint8), np.empty(len(rows), np.float32)
@@ -93,7 +81,40 @@ def rotate_and_round(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return rounded, steps
 
 
-@_compiled
+@compiled
+def centred(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The rows less their mean, and that mean."""
+    result, mean = np.empty(rows.shape, np.float32), np.zeros(rows.shape[1], np.float32)
+    for index in range(len(rows)):
+        for at in range(len(mean)):
+            mean[at] += rows[index, at]
+    mean /= np.float32(len(rows))
+    for index in range(len(rows)):
+        for at in range(len(mean)):
+            result[index, at] = rows[index, at] - mean[at]
+    return result, mean
+
+
+@compiled
+def round_columns(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Signed bytes, and each column's step.
+
+    Without VNNI, x86 adds each two neighbouring products in 16 bits. They cannot overflow if the two weights
+    also add up to at most 128.
+    """
+    rounded, peaks = np.empty(rows.shape, np.int8), np.full(rows.shape[1], _TINY)
+    for index in range(0, len(rows), 2):
+        one, other = rows[index], rows[min(index + 1, len(rows) - 1)]
+        for at in range(len(peaks)):
+            peaks[at] = max(peaks[at], abs(one[at]), abs(other[at]), abs(one[at] + other[at]))
+    gains = np.float32(127) / peaks
+    for index in range(len(rows)):
+        for at in range(len(peaks)):
+            rounded[index, at] = np.int32(np.rint(rows[index, at] * gains[at]))
+    return rounded, _ONE / gains
+
+
+@compiled
 def restore(
     sums: np.ndarray,
     row_steps: np.ndarray,
@@ -113,7 +134,7 @@ def restore(
                 y[at] /= _ONE + _exp2(y[at] * (_GELU[0] + _GELU[1] * y[at] * y[at]))
 
 
-@_compiled
+@compiled
 def round_softmax(sums: np.ndarray, row_steps: np.ndarray, steps: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """From a product's integers to their softmax, as bytes from 0 up, and each row's step."""
     rounded, share_steps = np.empty(sums.shape, np.uint8), np.empty(len(sums), np.float32)
