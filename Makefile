@@ -1,5 +1,5 @@
-PYTHON ?= python3
-TORCH ?= torch==2.13.0
+PYTHON ?= python$(file <.python-version)
+TORCH ?= torch==2.16.0
 CONFIG ?= serve_config.yaml
 METRICS_PORT ?= 0
 BIN := .venv/bin

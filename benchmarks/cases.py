@@ -20,7 +20,7 @@ from engines.audio import RATE
 from engines.audio.container import Upload
 from rayscribe.load import Load, Reply, Send
 
-Connect = Callable[[dict[str, str]], AbstractAsyncContextManager[Send]]
+type Connect = Callable[[dict[str, str]], AbstractAsyncContextManager[Send]]
 """From a request's fields to what sends such requests."""
 
 CASES = ("alone", "clips", "words", "beams", "arrivals", "hour", "hours")

@@ -28,7 +28,7 @@ CLIENTS = 8
 ORDERS = 4
 """Long files, one after another, of the clips in different orders. Where the cuts fall moves WER by up to a point."""
 
-Transcribe = Callable[[bytes], str]
+type Transcribe = Callable[[bytes], str]
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from benchmarks.results import Run, report
 from benchmarks.workload import MEAN_TOKENS, speech_windows
 from engines.audio import RATE
 
-Generate = Callable[[torch.Tensor], int]
+type Generate = Callable[[torch.Tensor], int]
 """Decodes a batch of features, and returns how many tokens the first window got."""
 
 

@@ -43,7 +43,7 @@ class Answer:
     ended: float
 
 
-Ask = Callable[..., Coroutine[Any, Any, Answer]]
+type Ask = Callable[..., Coroutine[Any, Any, Answer]]
 """Takes a file's bytes and the request's fields."""
 
 

@@ -2,7 +2,7 @@
 #
 #   docker build -f cluster/Dockerfile -t rayscribe:0.1.0 .
 
-FROM python:3.12-slim-trixie
+FROM python:3.14-slim-trixie
 
 # torch's wheels bring CUDA. Triton compiles its launchers with gcc.
 RUN apt-get update \
@@ -11,7 +11,7 @@ RUN apt-get update \
     && useradd --create-home --uid 1000 rayscribe
 ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility
 
-ARG TORCH=torch==2.13.0
+ARG TORCH=torch==2.16.0
 RUN pip install --no-cache-dir "$TORCH"
 
 # The same as rayVersion in rayservice.yaml.

@@ -15,7 +15,7 @@ from ray.serve.metrics import Counter, Gauge, Histogram
 
 from engines.transcript import Transcript
 
-Reading = Callable[[], float]
+type Reading = Callable[[], float]
 """Called once a second from another thread, so it only reads: `len` of a list, say."""
 
 NO_MODEL = "none"

@@ -3,9 +3,11 @@
 import asyncio
 from collections.abc import Awaitable
 from math import ceil
-from typing import Any, Generic
+from typing import Any
 
+import numpy as np
 from ray import serve
+from torch import Tensor
 
 from deployments import metrics
 from deployments.hops import Hop
@@ -13,7 +15,7 @@ from engines.handoff import Outbox, Parcel
 from engines.options import Job
 from engines.queues import Backlog
 from engines.settings import Batching, Settings
-from engines.stages import BatchStage, Item, Output, unwrap
+from engines.stages import BatchStage, Output, unwrap
 from engines.transcript import Decoded
 
 _CROWD, _CROWD_WAIT = 4, 0.015
@@ -21,7 +23,7 @@ _CROWD, _CROWD_WAIT = 4, 0.015
 than one of four, and that time is the decoder's."""
 
 
-class Relay(Generic[Item]):
+class Relay[Item: np.ndarray | Tensor]:
     def __init__(
         self, name: str, settings: Settings, stage: BatchStage[Item], backlog: Backlog, following: Hop
     ) -> None:

@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import torch
@@ -12,8 +12,6 @@ from torch import Tensor
 
 from engines.errors import ConfigError
 from engines.settings import Settings
-
-Result = TypeVar("Result")
 
 _DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 
@@ -67,7 +65,7 @@ class GraphPool:
         # cuBLAS has a workspace for each stream, and the graphs of two pools may run at once.
         self._memory, self._stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
 
-    def capture(self, function: Callable[[Tensor], Result], example: Tensor) -> Callable[[Tensor], Result]:
+    def capture[Result](self, function: Callable[[Tensor], Result], example: Tensor) -> Callable[[Tensor], Result]:
         def replay(_weights_owner: object, tensor: Tensor) -> Result:
             """A graph holds only addresses, so the function must live as long as it does."""
             example.copy_(tensor, non_blocking=True)

@@ -5,10 +5,11 @@ import gc
 import os
 from collections.abc import Mapping
 from itertools import accumulate, takewhile
-from typing import Any, Generic, Self
+from typing import Any, Self
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from engines.families import open_family
 from engines.lineup import Lineup
@@ -16,7 +17,7 @@ from engines.machine import local_gpu
 from engines.options import Job
 from engines.pipeline import Pipeline
 from engines.settings import Settings
-from engines.stages import BatchStage, Item, Output, encoder_stage, feature_stage, unwrap
+from engines.stages import BatchStage, Output, encoder_stage, feature_stage, unwrap
 from engines.transcript import Decoded
 
 
@@ -28,7 +29,7 @@ def local_settings(given: Mapping[str, Any]) -> Settings:
     return local_lineup(given).default
 
 
-class Batcher(Generic[Item]):
+class Batcher[Item: np.ndarray | Tensor]:
     """Stands in for `serve.batch`: what arrives during one batch makes up the next."""
 
     def __init__(self, stage: BatchStage[Item]) -> None:

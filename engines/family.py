@@ -19,7 +19,7 @@ from engines.parallel.world import World
 from engines.settings import Settings
 from engines.transcript import Decoded
 
-Extract = Callable[[Sequence[np.ndarray]], Sequence[Tensor]]
+type Extract = Callable[[Sequence[np.ndarray]], Sequence[Tensor]]
 """From clips to the features of each."""
 
 

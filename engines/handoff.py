@@ -22,14 +22,12 @@ from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
-from typing import NamedTuple, Self, TypeVar
+from typing import NamedTuple, Self
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.multiprocessing.reductions import reduce_tensor
-
-Reply = TypeVar("Reply")
 
 _HOST_POOL_BYTES = 256 << 20
 
@@ -211,7 +209,7 @@ class Outbox:
     def _release(self, key: int) -> None:
         self._free.append(self._placed.pop(key)[0])
 
-    async def send(self, tensor: Tensor, call: Callable[[Parcel], Awaitable[Reply | None]]) -> Reply:
+    async def send[Reply](self, tensor: Tensor, call: Callable[[Parcel], Awaitable[Reply | None]]) -> Reply:
         """A receiver that replies None could not reach the pool, and is sent a copy."""
         slot, release = self._placed.get(id(tensor), (None, lambda: None))
         try:

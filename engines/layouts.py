@@ -11,7 +11,7 @@ from torch import Tensor
 
 from engines.device import upload
 
-Encode = Callable[[Tensor], Tensor]
+type Encode = Callable[[Tensor], Tensor]
 
 
 @dataclass(frozen=True)

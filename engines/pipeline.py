@@ -23,7 +23,7 @@ from engines.settings import Settings
 from engines.timing import StageTimes
 from engines.transcript import Decoded, Progress, Segment, Transcript
 
-Stages = Callable[[np.ndarray, Job], Awaitable[Decoded]]
+type Stages = Callable[[np.ndarray, Job], Awaitable[Decoded]]
 """Takes one window's samples through features, encoder and decoder, wherever those run."""
 
 _MISSED_SPEECH = 1.2

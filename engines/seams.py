@@ -8,7 +8,7 @@ from math import inf
 from engines.audio.window import FRAME_SECONDS, Window
 from engines.transcript import Segment, Word, words_of
 
-Span = tuple[float, float]
+type Span = tuple[float, float]
 
 _MARGIN = 0.1
 """Seconds by which speech detection can miss the edge of a word."""

@@ -6,7 +6,6 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import Generic, TypeVar
 
 import numpy as np
 import torch
@@ -21,8 +20,6 @@ from engines.runtimes.encoders import serving_encoder
 from engines.settings import Settings
 from engines.timing import StageTimes
 
-Item = TypeVar("Item", bound=np.ndarray | Tensor)
-
 
 @dataclass(frozen=True)
 class Output:
@@ -33,7 +30,7 @@ class Output:
     computed: asyncio.Future[None]
 
 
-class BatchStage(Generic[Item]):
+class BatchStage[Item: np.ndarray | Tensor]:
     """Runs `compute` on batches. A bad item gets its own error instead of failing its batch mates.
 
     On a GPU a call returns once its batch is next in line, so the following batch is gathered while this one runs.
@@ -123,7 +120,7 @@ class BatchStage(Generic[Item]):
         return tensors, times, self._latest
 
 
-def _apart_in_int8(
+def _apart_in_int8[Item: np.ndarray | Tensor](
     compute: Callable[[Sequence[Item]], Sequence[Tensor]], settings: Settings
 ) -> Callable[[Sequence[Item]], Sequence[Tensor]]:
     """Rounding magnifies the last bit, which batch mates can change. And int8's kernels have one thread each."""

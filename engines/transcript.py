@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, Self
 
 from engines.timing import StageTimes
 
-Retime = Callable[[float, float], tuple[float, float]]
+type Retime = Callable[[float, float], tuple[float, float]]
 
 
 class Token(NamedTuple):

@@ -7,7 +7,7 @@ from collections.abc import Coroutine, Iterator
 from contextlib import ExitStack, contextmanager
 from enum import StrEnum
 from pathlib import Path
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any
 
 import typer
 from typer import Argument, Option
@@ -18,7 +18,6 @@ from rayscribe.targets import ServerError, Target, open_target
 
 app = typer.Typer(help="Speech to text.", no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 
-Result = TypeVar("Result")
 Format = StrEnum("Format", ["text", "json", "verbose_json", "srt", "vtt"])
 Backend = StrEnum("Backend", ["torch", "onnx", "tensorrt"])
 Precision = StrEnum("Precision", ["fp32", "fp16", "bf16", "fp8", "int8"])
@@ -207,7 +206,7 @@ def compare(
             raise typer.Exit(1)
 
 
-def _run(command: Coroutine[Any, Any, Result]) -> Result:
+def _run[Result](command: Coroutine[Any, Any, Result]) -> Result:
     with _errors_as_one_line():
         return asyncio.run(command)
 

@@ -37,7 +37,7 @@ class Reply:
         return 0
 
 
-Send = Callable[[Upload], Awaitable[Reply]]
+type Send = Callable[[Upload], Awaitable[Reply]]
 
 
 @asynccontextmanager

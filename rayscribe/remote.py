@@ -9,7 +9,7 @@ import sys
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping
 from contextlib import asynccontextmanager, contextmanager, suppress
-from typing import Any, TypeVar
+from typing import Any
 from urllib.parse import urlsplit
 
 import openai
@@ -17,8 +17,6 @@ import openai
 from engines.errors import InputError, ServiceError
 from engines.options import Task
 from rayscribe.targets import Body, Connection, Reached, Recording, ServerError, api_key, api_url
-
-Result = TypeVar("Result")
 
 _MOST_SENDS = 5
 """A recording whose connection breaks this often may be what breaks it."""
@@ -67,7 +65,7 @@ class _Server:
                 await self.patiently(self._check_return)
         raise ServiceError(f"It was sent {_MOST_SENDS} times. {cause}")
 
-    async def patiently(self, call: Callable[[], Awaitable[Result]]) -> Result:
+    async def patiently[Result](self, call: Callable[[], Awaitable[Result]]) -> Result:
         give_up_at = math.inf
         while True:
             try:

@@ -11,11 +11,11 @@ from typing import Any
 from engines.errors import ConfigError
 from engines.options import Task
 
-Recording = Path | bytes
-Body = dict[str, Any]
-Reached = Callable[[float], None]
+type Recording = Path | bytes
+type Body = dict[str, Any]
+type Reached = Callable[[float], None]
 """Is told how many seconds of a recording have been transcribed."""
-Ask = Callable[[Recording, Mapping[str, Any], Task, Reached], Awaitable[Body]]
+type Ask = Callable[[Recording, Mapping[str, Any], Task, Reached], Awaitable[Body]]
 """From a recording and the API's fields to the API's `json` or `verbose_json`."""
 
 

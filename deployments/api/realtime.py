@@ -24,7 +24,7 @@ from engines.live.turn import Transcriber
 from engines.options import Options
 from engines.transcript import Transcript
 
-Choose = Callable[[str, Options], Transcriber]
+type Choose = Callable[[str, Options], Transcriber]
 """Raises if the model is not served, or lacks an option."""
 
 _MOST_WAITING_BYTES = 32 << 20

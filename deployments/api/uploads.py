@@ -21,7 +21,7 @@ _STALL_SECONDS = 60
 
 logging.getLogger("python_multipart.multipart").disabled = True  # It quotes the bytes of a body that it cannot parse.
 
-Grow = Callable[[int], None]
+type Grow = Callable[[int], None]
 """Is told how many bytes of a request have come so far, and raises if there is no room for them."""
 
 

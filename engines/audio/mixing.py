@@ -7,7 +7,7 @@ import numpy as np
 
 from engines.audio import RATE
 
-Format = tuple[str, str, int]
+type Format = tuple[str, str, int]
 
 _CHUNK = 2**16
 """Samples resampled at a time: enough to spread the cost of a call, and few enough to stay in the cache."""

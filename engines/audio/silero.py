@@ -15,7 +15,7 @@ from safetensors.numpy import load_file
 
 from engines.ops.ort import Kernel
 
-State = np.ndarray | None
+type State = np.ndarray | None
 
 _FRESH = np.zeros((2, 128), np.float32)
 _FFT_SIZE = 256

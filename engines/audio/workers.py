@@ -22,7 +22,7 @@ import numpy as np
 
 from engines.audio.container import Upload
 
-Start = Callable[..., Iterator[Any]]
+type Start = Callable[..., Iterator[Any]]
 """Given a generator function and arguments, starts `function(upload, *arguments)` and returns its items."""
 
 _ENVIRONMENT = {

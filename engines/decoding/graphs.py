@@ -9,7 +9,7 @@ from torch import Tensor
 from engines.decoding.scheduler import Plan
 from engines.device import GraphPool, staged, upload
 
-Step = Callable[[Tensor, Tensor], None]
+type Step = Callable[[Tensor, Tensor], None]
 """Takes each lane's slot and position."""
 
 

@@ -8,16 +8,13 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from queue import Empty, SimpleQueue
-from typing import Generic, Protocol, TypeVar, runtime_checkable
+from typing import Protocol, runtime_checkable
 
 from engines.futures import settle
 from engines.health import Health
 
-Request = TypeVar("Request")
-Result = TypeVar("Result")
 
-
-class SteppingDecoder(Protocol[Request, Result]):
+class SteppingDecoder[Request, Result](Protocol):
     def add(self, request: Request) -> None: ...
 
     def abort(self, request: Request) -> None:
@@ -36,7 +33,7 @@ class Remote(Protocol):
     def close(self) -> None: ...
 
 
-class StepLoop(Generic[Request, Result]):
+class StepLoop[Request, Result]:
     """Requests join and leave between steps. A failed step fails them all, and every later one.
 
     A step of a few requests costs nearly as much as one of many, and takes that time from an encoder on the

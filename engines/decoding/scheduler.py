@@ -6,7 +6,6 @@ Prompts ride in the lanes that generating sequences leave free, so there is no s
 
 from collections import deque
 from dataclasses import dataclass, field
-from typing import Generic, TypeVar
 
 
 @dataclass(eq=False)
@@ -20,11 +19,8 @@ class Sequence:
     """Positions that have been given to a step."""
 
 
-S = TypeVar("S", bound=Sequence)
-
-
 @dataclass
-class Plan(Generic[S]):
+class Plan[S: Sequence]:
     admitted: list[S]
     slots: list[int] = field(default_factory=list)
     positions: list[int] = field(default_factory=list)
@@ -37,7 +33,7 @@ class Plan(Generic[S]):
         sequence.fed = positions[-1] + 1
 
 
-class Scheduler(Generic[S]):
+class Scheduler[S: Sequence]:
     """First come, first served."""
 
     def __init__(self, slots: int, lanes: int) -> None:

@@ -15,7 +15,7 @@ _BLOCK_FRAMES = BLOCK // FRAME
 _REST = 0.02
 """Seconds between two calls, in which the next one's frames gather."""
 
-Scores = tuple[np.ndarray, State]
+type Scores = tuple[np.ndarray, State]
 
 
 class Detector:

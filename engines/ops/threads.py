@@ -4,15 +4,11 @@ from collections import deque
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache, partial
-from typing import TypeVar
 
 import torch
 
-Part = TypeVar("Part")
-Result = TypeVar("Result")
 
-
-def side_by_side(work: Callable[[Part], Result], parts: Iterable[Part]) -> list[Result]:
+def side_by_side[Part, Result](work: Callable[[Part], Result], parts: Iterable[Part]) -> list[Result]:
     """Each thread takes the next part when it is free, so one that loses its core holds up no other.
 
     The caller works too, and waits for no helper that has yet to start. So calls may be nested.

@@ -1,7 +1,6 @@
 """Paraformer's parts, as the stages ask for them."""
 
 from math import ceil
-from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -29,8 +28,6 @@ _WINDOW_SECONDS = 20
 """The longest input that the model's makers advise."""
 _CLIPS_A_STEP = 64
 """Enough to fill a GPU. More would add padding, and memory for their logits."""
-
-Module = TypeVar("Module", bound=nn.Module)
 
 
 class Paraformer(Family):
@@ -74,6 +71,8 @@ class Paraformer(Family):
             return Encoder(self._config), Predictor(self._config), Decoder(self._config, len(self._checkpoint.pieces))
 
 
-def _filled(module: Module, weights: dict[str, Tensor], device: torch.device, dtype: torch.dtype) -> Module:
+def _filled[Module: nn.Module](
+    module: Module, weights: dict[str, Tensor], device: torch.device, dtype: torch.dtype
+) -> Module:
     module.load_state_dict({name: weight.to(device, dtype) for name, weight in weights.items()}, assign=True)
     return module.requires_grad_(False).eval()

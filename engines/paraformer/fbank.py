@@ -16,7 +16,7 @@ from engines.device import upload
 from engines.errors import ConfigError
 from engines.paraformer.config import Frontend
 
-Fbank = Callable[[Sequence[np.ndarray]], tuple[Tensor, list[int]]]
+type Fbank = Callable[[Sequence[np.ndarray]], tuple[Tensor, list[int]]]
 """From clips of at least one frame to all their frames, end to end, and how many each has."""
 
 

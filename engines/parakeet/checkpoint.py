@@ -4,7 +4,6 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass, fields
 from functools import cached_property
-from typing import TypeVar
 
 import torch
 from safetensors import safe_open
@@ -25,8 +24,7 @@ _FIXED = {
 }
 """What the encoder here takes for granted."""
 
-Module = TypeVar("Module", bound=nn.Module)
-Weights = dict[str, Tensor]
+type Weights = dict[str, Tensor]
 
 
 @dataclass(frozen=True)
@@ -77,7 +75,7 @@ class Checkpoint:
     def digest(self) -> str:
         return digest(self._folder / name for name in _FILES)
 
-    def load(
+    def load[Module: nn.Module](
         self,
         kind: Callable[[Shape], Module],
         prefixes: tuple[str, ...],

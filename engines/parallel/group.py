@@ -16,11 +16,10 @@ from itertools import count
 from multiprocessing.connection import Connection, wait
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any, Generic
+from typing import Any
 
 from torch import Tensor
 
-from engines.decoding.loop import Request, Result
 from engines.errors import ConfigError
 from engines.handoff import Copy
 from engines.settings import Settings
@@ -49,7 +48,7 @@ def send(connections: list[Connection], message: object) -> None:
         connection.send_bytes(data.getbuffer())
 
 
-class RankGroup(Generic[Request, Result]):
+class RankGroup[Request, Result]:
     def __init__(self, settings: Settings) -> None:
         mpiexec = shutil.which("mpiexec", path=os.pathsep.join([str(Path(sys.executable).parent), *os.get_exec_path()]))
         if not mpiexec:

@@ -30,7 +30,7 @@ from engines.runtimes.taps import OUTPUT, Tapped, tensor_shapes
 from engines.settings import Settings
 
 Backend = Literal["torch", "onnx", "tensorrt"]
-Runner = Callable[[Tensor], dict[str, Tensor]]
+type Runner = Callable[[Tensor], dict[str, Tensor]]
 
 START_UP_TOLERANCE = 0.05
 """The relative error of the encoder's output past which TensorRT refuses to serve."""

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, fields
 from functools import cached_property
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from safetensors import safe_open
@@ -15,8 +15,6 @@ from engines.hub import check_safetensors, fetch, read_json
 
 _METADATA = ("config.json", "generation_config.json", "tokenizer.json", "vocab.json", "added_tokens.json")
 _WEIGHT_FORMATS = (("model.safetensors", "model-*.safetensors"), ("pytorch_model.bin", "pytorch_model-*.bin"))
-
-Module = TypeVar("Module", bound=nn.Module)
 
 
 @dataclass(frozen=True)
@@ -67,7 +65,9 @@ class Checkpoint:
             return sorted(listed)
         return [(layer, head) for layer in range(layers // 2, layers) for head in range(heads)]
 
-    def load(self, kind: type[Module], part: str, device: torch.device, dtype: torch.dtype) -> Module:
+    def load[Module: nn.Module](
+        self, kind: type[Module], part: str, device: torch.device, dtype: torch.dtype
+    ) -> Module:
         """Build `kind` from the weights of `part`, which is "encoder" or "decoder"."""
         with torch.device("meta"):
             module = kind(self.shape)

@@ -24,7 +24,7 @@ class Projected(NamedTuple):
     values: Tensor
 
 
-Audio = Tensor | Int8Audio | RoundedAudio | Projected
+type Audio = Tensor | Int8Audio | RoundedAudio | Projected
 
 
 class Folded(nn.Linear):

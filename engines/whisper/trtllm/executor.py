@@ -16,7 +16,7 @@ from engines.options import MAX_BEAM_SIZE
 from engines.parallel.world import World
 from engines.whisper.search import Search
 
-Constrain = Callable[[list[tuple[Search, list[int]]], Tensor], Tensor]
+type Constrain = Callable[[list[tuple[Search, list[int]]], Tensor], Tensor]
 """From each row's search and tokens so far, and the rows' logits, to the logits to choose from."""
 
 _CROSS_ATTENTION_SHARE = 0.7
