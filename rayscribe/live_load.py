@@ -1,6 +1,7 @@
 """Streams speech to a server at its natural pace, on many connections, and times what comes back."""
 
 import asyncio
+import gc
 import json
 import time
 from base64 import b64encode
@@ -55,6 +56,7 @@ class LiveLoad:
 
     async def run(self, streams: int, seconds: float) -> "LiveLoad":
         """A stream ends with the recording that takes it past `seconds`."""
+        gc.freeze()  # As `Load` does.
         headers, timeout = {"Authorization": f"Bearer {api_key()}"}, aiohttp.ClientTimeout(sock_connect=10)
         async with aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(limit=0), timeout=timeout, headers=headers

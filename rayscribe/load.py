@@ -1,6 +1,7 @@
 """Drives a server with many requests, and sums up how it answered."""
 
 import asyncio
+import gc
 import json
 import re
 import time
@@ -86,6 +87,7 @@ class Load:
     """One run. Its clock goes from the first upload to the last reply."""
 
     def __init__(self, send: Send, uploads: Sequence[Upload], requests: int) -> None:
+        gc.freeze()  # Or a full collection would stop this process for 0.3 s, and count as the server's latency.
         self._send, self._uploads = send, islice(cycle(uploads), requests)
         self._start = self._end = time.perf_counter()
         self.replies: list[Reply] = []

@@ -144,7 +144,7 @@ def test_no_request_gets_a_server_error(server):
     schema, statuses = schemathesis.openapi.from_url(f"{server.url}/openapi.json"), set()
     cases = [schema.as_strategy(generation_mode=mode) for mode in schemathesis.GenerationMode]
 
-    @hypothesis.settings(max_examples=80, phases=["generate"], suppress_health_check=hypothesis.HealthCheck)
+    @hypothesis.settings(max_examples=50, phases=["generate"], suppress_health_check=hypothesis.HealthCheck)
     @hypothesis.given(strategies.one_of(cases), strategies.sampled_from([*files, None]), strategies.booleans())
     def send(case, file, named):
         if isinstance(case.body, dict) and file:

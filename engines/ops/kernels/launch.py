@@ -5,6 +5,7 @@ kernel must call `await_inputs`. Until then it may read only what was written be
 chained: weights, and a step's lanes, which the embeddings follow.
 """
 
+import os
 from functools import cache
 from typing import Any
 
@@ -12,6 +13,9 @@ import torch
 import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+
+# Triton 3.10 stops fusing multiplications and additions unless it is told to, and 3.9 warns of that.
+os.environ.setdefault("TRITON_DEFAULT_FP_FUSION", "1")
 
 
 @cache
