@@ -29,6 +29,8 @@ import torch
 from torch import Tensor
 from torch.multiprocessing.reductions import reduce_tensor
 
+from engines import memfd
+
 _HOST_POOL_BYTES = 256 << 20
 
 logger = logging.getLogger("ray.serve")
@@ -99,7 +101,7 @@ class _Pool:
     @classmethod
     def create(cls, like: Tensor, count: int) -> Self:
         name, shape = f"rayscribe-pool-{uuid.uuid4().hex}", (count, *like.shape)
-        os.ftruncate(file := os.memfd_create(name), count * (8 + like.nbytes * like.is_cpu))
+        os.ftruncate(file := memfd.create(name), count * (8 + like.nbytes * like.is_cpu))
         on_gpu = like.new_empty(shape) if like.is_cuda else None
         shared = None if on_gpu is None else reduce_tensor(on_gpu)
         return cls(_Address(f"/proc/{os.getpid()}/fd/{file}", name, shape, like.dtype, shared), file, on_gpu)
@@ -179,7 +181,7 @@ class Outbox:
 
     def __init__(self, like: Tensor, slots: int, fraction: float) -> None:
         room = int(torch.cuda.mem_get_info()[1] * fraction / 4) if like.is_cuda else _HOST_POOL_BYTES
-        self.slots = min(slots, room // like.nbytes) if hasattr(os, "memfd_create") else 0
+        self.slots = min(slots, room // like.nbytes) if memfd.AVAILABLE else 0
         self._free = deque(range(self.slots))
         self._placed: dict[int, tuple[int, Callable[[], object]]] = {}
         """By a tensor's id: its slot, and what frees that."""

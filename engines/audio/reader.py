@@ -6,6 +6,7 @@ import time
 from collections.abc import AsyncGenerator
 from concurrent.futures import ThreadPoolExecutor
 
+from engines import memfd
 from engines.audio.container import Upload
 from engines.audio.reading import Rules, Step, read, warm_up
 from engines.audio.workers import Workers
@@ -19,7 +20,7 @@ _SMALL_BYTES = 1 << 20
 
 def reading_cores(settings: Settings) -> int:
     """One core reads far faster than a model transcribes on a CPU, and far slower than one on a GPU."""
-    if settings.device == "cpu" or not hasattr(os, "memfd_create"):
+    if settings.device == "cpu" or not memfd.AVAILABLE:
         return 1
     return min(len(os.sched_getaffinity(0)), _MOST_CORES)
 

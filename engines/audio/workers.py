@@ -20,6 +20,7 @@ from typing import IO, Any, NoReturn
 
 import numpy as np
 
+from engines import memfd
 from engines.audio.container import Upload
 
 type Start = Callable[..., Iterator[Any]]
@@ -110,7 +111,7 @@ def _socket_pair() -> tuple[socket.socket, socket.socket]:
 
 
 def _memory_file() -> IO[bytes]:
-    return open(os.memfd_create("rayscribe"), "w+b")
+    return open(memfd.create("rayscribe"), "w+b")
 
 
 def _send(channel: socket.socket, message: object, *descriptors: int) -> None:
