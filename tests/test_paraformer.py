@@ -204,10 +204,17 @@ def test_a_gpu_gives_the_cpus_tokens(folder, exact, changes, most):
         assert share_changed(expected * 20, decode(pipeline, CLIPS * 20)) <= most
 
 
+@pytest.mark.skipif(torch.__version__ < "2.16", reason="an older torch reads them")
+def test_weights_in_the_format_before_torch_1_6_are_named(copy):
+    torch.save(torch.load(copy / "model.pt", mmap=False), copy / "model.pt", _use_new_zipfile_serialization=False)
+    with pytest.raises(ConfigError, match=r"before torch 1\.6"):
+        open_family(settings_for(copy))
+
+
 @pytest.mark.parametrize(("wrapper", "with_ids"), [("state_dict", True), ("model_state_dict", False), ("model", True)])
 def test_other_layouts_of_the_files_read_the_same(exact, copy, wrapper, with_ids):
     weights = {f"module.{name}": weight for name, weight in torch.load(copy / "model.pt").items()}
-    torch.save({wrapper: weights, "epoch": 3}, copy / "model.pt", _use_new_zipfile_serialization=with_ids)
+    torch.save({wrapper: weights, "epoch": 3}, copy / "model.pt")
     old_names = {"model": "paraformer", "encoder": "sanm", "predictor": "cif_predictor_v2", "frontend": "wav_frontend"}
     (copy / "config.yaml").write_text(yaml.safe_dump(CONFIG | old_names))
     (copy / "tokens.json").unlink()

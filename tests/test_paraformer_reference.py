@@ -42,8 +42,12 @@ UNUSUAL = CONFIG | {
 
 
 def funasr(module):
-    """Left to itself, the package imports each of its models, which takes a quarter of a minute."""
-    with patch("pkgutil.walk_packages", return_value=[]), patch.dict(os.environ):
+    """Left to itself, the package imports each of its models, which takes a quarter of a minute.
+
+    It also asks for TorchScript, which torch no longer has. Its functions then run as the Python that they are.
+    """
+    unscripted = patch("torch.jit.script", lambda function: function, create=True)
+    with patch("pkgutil.walk_packages", return_value=[]), unscripted, patch.dict(os.environ):
         return import_module(f"funasr.{module}")
 
 

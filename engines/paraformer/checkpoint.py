@@ -61,6 +61,10 @@ def _read_tensors(path: Path) -> dict[str, Tensor]:
     except Exception as error:  # A damaged pickle can raise anything.
         if code := re.search(r"GLOBAL (\S+)", str(error)):
             raise ConfigError(f"model: {path} is not safe to load: it holds more than weights ({code[1]})") from None
+        if "not in the zipfile format" in str(error):
+            raise ConfigError(
+                f"model: {path} is damaged, or is from before torch 1.6 and must be saved again"
+            ) from None
         raise ConfigError(f"model: {path} is damaged, or was not downloaded whole") from None
     for wrapper in ("state_dict", "model_state_dict", "model"):
         if isinstance(saved, dict):
