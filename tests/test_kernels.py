@@ -1,4 +1,4 @@
-"""Each Triton kernel against its torch reference. With no GPU they run in Triton's interpreter."""
+"""Each kernel and loop against its torch reference. With no GPU, kernels run in Triton's interpreter."""
 
 import os
 from copy import deepcopy
@@ -15,7 +15,7 @@ if not torch.cuda.is_available():
 pytest.importorskip("triton")
 
 from engines.layouts import clip_numbers
-from engines.ops import kernels, reference
+from engines.ops import kernels, ops_for, reference
 from engines.ops.fp8 import FP8
 from engines.ops.kernels import audio, paths
 from engines.ops.kernels.audio_shared import attend_in_bundles
@@ -62,7 +62,8 @@ def test_linear(random, rows, with_gelu):
 def test_project_heads(random, lanes):
     weights = random(3, 64, 384)
     for x, matrices in ((random(lanes, 3, 384), weights), (random(lanes, 3, 64), weights.mT)):
-        assert_close(kernels.project_heads(x, matrices), torch.einsum("lhi,hoi->lho", x.float(), matrices.float()))
+        for ops in {kernels, ops_for(x)}:
+            assert_close(ops.project_heads(x, matrices), torch.einsum("lhi,hoi->lho", x.float(), matrices.float()))
 
 
 def test_open_lanes():
@@ -86,8 +87,9 @@ def test_attend_to_past(random, padding):
     origins[slots, positions] = slots
     expected_cache = cache.float().clone()
     expected = reference.attend_to_past(qkv.float(), expected_cache, slots, origins, positions)
-    assert_close(kernels.attend_to_past(qkv, cache, slots, origins, positions), expected)
-    assert torch.equal(cache.float().nan_to_num(), expected_cache.nan_to_num())
+    for ops in {kernels, ops_for(qkv)}:
+        assert_close(ops.attend_to_past(qkv, written := cache.clone(), slots, origins, positions), expected)
+        assert torch.equal(written.float().nan_to_num(), expected_cache.nan_to_num())
 
 
 def check_attention(attend, random, heads, width, windows):
