@@ -90,7 +90,7 @@ def test_a_chant_is_decoded_with_bounded_work_and_later_speech_is_recovered():
     """A syllable repeated for half a minute sends greedy decoding into a loop."""
     chant = np.tile(AUDIO[0][round(4.3 * RATE) : round(4.55 * RATE)], 116)
     recording = np.concatenate([chant, silence(1), AUDIO[0]])
-    with Embedded(local_settings({"model": "openai/whisper-tiny", "precision": "fp32"})) as tiny:
+    with Embedded(local_settings({"model": "openai/whisper-tiny", "device": "cpu", "precision": "int8"})) as tiny:
         transcript = transcribe(tiny, recording, chunking=Chunking(threshold=0.05), languages=("en",))
     assert transcript.text.endswith("in his power to do for them.")
     assert len(transcript.tokens) < 448
