@@ -1,5 +1,6 @@
 import hypothesis
 import pytest
+import torch
 
 from engines.embedded import Embedded, local_settings
 
@@ -16,7 +17,14 @@ def pytest_collection_modifyitems(items):
 
 @pytest.fixture(scope="session")
 def base():
-    """whisper-base in fp32, on the GPU if there is one."""
+    """whisper-base with the defaults, on the GPU if there is one."""
+    with Embedded(local_settings({"model": "openai/whisper-base", "decoder.batch_size": 16})) as pipeline:
+        yield pipeline
+
+
+@pytest.fixture(scope="session")
+def exact():
+    """The same in fp32, which takes a CPU twice as long."""
     settings = {"model": "openai/whisper-base", "precision": "fp32", "decoder.batch_size": 16}
     with Embedded(local_settings(settings)) as pipeline:
         yield pipeline
@@ -35,6 +43,7 @@ def url(tmp_path_factory):
     paraformer = str(seeded_paraformer.save(tmp_path_factory.mktemp("paraformer")))
     settings = {
         "model": "openai/whisper-tiny",
+        "precision": "auto" if torch.cuda.is_available() else "int8",
         "limits": {"upload_mb": 50, "audio_hours": 1, "windows_per_request": 4},
         "models": {"parakeet": {"model": MODEL, **asleep}, "paraformer": {"model": paraformer, **asleep}},
     }

@@ -66,8 +66,8 @@ def test_next_tokens_are_as_likely_as_in_fp32(features):
 
 
 @pytest.mark.parametrize("beam_size", [1, 3])
-def test_words_and_their_times_are_those_of_fp32(pipeline, base, beam_size):
-    ours, expected = (transcribe(each, AUDIO[1], beam_size=beam_size) for each in (pipeline, base))
+def test_words_and_their_times_are_those_of_fp32(pipeline, exact, beam_size):
+    ours, expected = (transcribe(each, AUDIO[1], beam_size=beam_size) for each in (pipeline, exact))
     assert wer(expected.text, ours.text) == 0
     assert [word.start for word in ours.words] == pytest.approx([word.start for word in expected.words], abs=0.1)
 

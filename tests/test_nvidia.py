@@ -29,7 +29,7 @@ OPTIONS = [{}, {"segment_times": True}, {"beam_size": 5}, {"prompt": "A reading.
     ],
     ids=str,
 )
-def test_transcripts_match_torch(base, backends):
+def test_transcripts_match_torch(exact, backends):
     if "decoder_backend" in backends and not find_spec("tensorrt_llm"):
         pytest.skip("needs TensorRT-LLM")
     if backends.get("tensor_parallel", 1) > torch.cuda.device_count():
@@ -47,7 +47,7 @@ def test_transcripts_match_torch(base, backends):
         return " ".join(transcript.text for transcript in await asyncio.gather(*kept))
 
     with Embedded(local_settings(BASE | backends)) as pipeline:
-        assert wer(asyncio.run(all_at_once(base)), asyncio.run(all_at_once(pipeline))) < 3
+        assert wer(asyncio.run(all_at_once(exact)), asyncio.run(all_at_once(pipeline))) < 3
 
 
 def test_engines_in_one_process_report_their_own_tensors():

@@ -132,8 +132,8 @@ def test_tokenizer(turbo_shaped):
     assert NAMES == whisper.tokenizer.LANGUAGES
 
 
-def test_greedy_tokens_equal_transformers(base):
-    assert [ids(transcribe(base, clip).segments) for clip in AUDIO] == generate(
+def test_greedy_tokens_equal_transformers(exact):
+    assert [ids(transcribe(exact, clip).segments) for clip in AUDIO] == generate(
         "openai/whisper-base", AUDIO, language="en"
     )
 
@@ -163,12 +163,12 @@ def test_a_fine_tune_saved_the_old_way(tmp_path):
 
 
 @pytest.mark.parametrize("beam_size", [1, 5])
-def test_segments_and_beams_equal_the_original(base, original, beam_size):
+def test_segments_and_beams_equal_the_original(exact, original, beam_size):
     first_timestamp = whisper.tokenizer.get_tokenizer(True).timestamp_begin
     for samples in (AUDIO[3], reading([0, 1, 2, 4])[0]):
         options = whisper.DecodingOptions(language="en", fp16=False, beam_size=beam_size if beam_size > 1 else None)
         expected = whisper.decode(original, mel(samples), options)
-        segments = decode(base, samples, languages=ENGLISH, segment_times=True, beam_size=beam_size)
+        segments = decode(exact, samples, languages=ENGLISH, segment_times=True, beam_size=beam_size)
         ours = [
             id
             for segment in segments
@@ -183,16 +183,16 @@ def test_segments_and_beams_equal_the_original(base, original, beam_size):
         assert segments[0].no_speech_prob == pytest.approx(expected.no_speech_prob, abs=1e-3)
 
 
-def test_a_prompt_equals_the_original(base, original):
+def test_a_prompt_equals_the_original(exact, original):
     prompt = " ".join(f"Mr. Jon Dashwud owned {number} farms." for number in range(40))
     options = whisper.DecodingOptions(language="en", fp16=False, without_timestamps=True, prompt=prompt.strip())
-    assert ids(decode(base, AUDIO[0], prompt=prompt)) == whisper.decode(original, mel(AUDIO[0]), options).tokens
+    assert ids(decode(exact, AUDIO[0], prompt=prompt)) == whisper.decode(original, mel(AUDIO[0]), options).tokens
 
 
 @pytest.mark.parametrize("options", [{}, {"segment_times": True}, {"segment_times": True, "beam_size": 3}], ids=str)
-def test_word_times_are_near_the_originals(base, original, options):
+def test_word_times_are_near_the_originals(exact, original, options):
     samples, _ = reading(range(5))
-    transcript = transcribe(base, samples, **options)
+    transcript = transcribe(exact, samples, **options)
     tokenizer = whisper.tokenizer.get_tokenizer(True, language="en", task="transcribe")
     aligned = whisper.timing.find_alignment(
         original, tokenizer, ids(transcript.segments), mel(samples), len(samples) // 160

@@ -23,6 +23,7 @@ def rig():
             {
                 "model": "openai/whisper-tiny",
                 "device": "cpu",
+                "precision": "int8",
                 "logical_gpus": True,
                 "ingress": {"resources": ON_HEAD},
                 "features": {"gpu": 0.02},
