@@ -119,12 +119,14 @@ def local_cluster(logs: bool = False, **head: Any) -> Iterator[Rig]:
     with private_environment() as private, TemporaryDirectory(dir="/tmp", ignore_cleanup_errors=True) as folder:
         private.pop("RAYSCRIBE_API_KEY", None)
         own = {"RAY_AUTH_TOKEN": secrets.token_hex(32), "RAY_metrics_report_interval_ms": "1000"}
-        with patch.dict(os.environ, private | PROXY_ENVIRONMENT | own, clear=True):
+        with (
+            patch.dict(os.environ, private | PROXY_ENVIRONMENT | own, clear=True),
+            patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False),  # Ray read `ONE_MACHINE` on import.
+        ):
             Config.initialize("")  # Or older versions of Ray keep what they read of the environment on import.
             head = {"num_cpus": os.cpu_count(), "num_gpus": 0, "object_store_memory": 1 << 30, **head}
-            cluster = Cluster(
-                initialize_head=True, head_node_args=head | {"include_dashboard": False, "temp_dir": folder}
-            )
+            head |= {"include_dashboard": False, "dashboard_port": free_port(), "temp_dir": folder}
+            cluster = Cluster(initialize_head=True, head_node_args=head)
             try:
                 ray.init(cluster.address, namespace="serve", log_to_driver=logs, runtime_env=privacy.RUNTIME_ENV)
                 serve.start(proxy_location="HeadOnly", http_options={"host": "127.0.0.1", "port": port})
