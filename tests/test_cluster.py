@@ -1,4 +1,4 @@
-"""The images and manifests. test_operations.py serves the torch manifest's config."""
+"""The images and manifests. served/test_operations.py serves the torch manifest's config."""
 
 import json
 import os

@@ -1,4 +1,4 @@
-"""Bounds, turns, retries and resumed streams, with scripted stages. test_reliability.py has the real ones."""
+"""Bounds, turns, retries and resumed streams, with scripted stages. served/test_reliability.py has the real ones."""
 
 import asyncio
 from contextlib import ExitStack

@@ -10,6 +10,7 @@ import pytest
 from speech import AUDIO, encode, reading
 
 from benchmarks.rig import ON_HEAD, local_cluster, until
+from served.processes import assert_on_loopback
 
 SHORT, LONG = encode(AUDIO[1]), encode(reading([0, 1, 2, 3, 4] * 3)[0])
 PLACES = 4
@@ -40,7 +41,7 @@ def rig():
 @pytest.fixture(scope="module")
 def run(rig):
     async def with_client(test):
-        async with rig.client() as ask:
+        async with asyncio.timeout(240), rig.client() as ask:
             return await test(ask)
 
     return lambda test: asyncio.run(with_client(test))
@@ -49,6 +50,10 @@ def run(rig):
 @pytest.fixture(scope="module")
 def undisturbed(run):
     return run(lambda ask: ask(LONG)).text
+
+
+def test_nothing_listens_beyond_loopback(rig):
+    assert_on_loopback(os.getpid())
 
 
 def test_decoders_scale_up_to_a_gpu_each_and_down_and_the_encoders_own_gets_its_windows(rig, run):

@@ -1,6 +1,5 @@
 """What an operator relies on, with the torch manifest's Serve config on a real Ray cluster."""
 
-import ipaddress
 import json
 import re
 import time
@@ -10,7 +9,6 @@ from tempfile import TemporaryDirectory
 from types import SimpleNamespace
 
 import hypothesis
-import psutil
 import pytest
 import requests
 import schemathesis
@@ -23,6 +21,7 @@ from websockets.exceptions import InvalidStatus
 from websockets.sync.client import connect
 
 from deployments.launch import free_port, serving
+from served.processes import assert_on_loopback, tree
 
 KEY = "key-that-no-log-may-hold"
 BEARER = {"Authorization": f"Bearer {KEY}"}
@@ -52,11 +51,6 @@ def server():
 def post(server, file=SPEECH, headers=None, **fields):
     url = f"{server.url}/v1/audio/transcriptions"
     return requests.post(url, fields, files={"file": file}, headers=BEARER | (headers or {}))
-
-
-def processes(server):
-    parent = psutil.Process(server.process.pid)
-    return [parent, *parent.children(recursive=True)]
 
 
 def written(server):
@@ -160,17 +154,15 @@ def test_no_request_gets_a_server_error(server):
 
 def test_nothing_listens_beyond_loopback(server):
     """The config has no host."""
-    sockets = [each for process in processes(server) for each in process.net_connections() if each.status == "LISTEN"]
-    addresses = {ipaddress.ip_address(each.laddr.ip.removeprefix("::ffff:")) for each in sockets}
-    assert len(sockets) > 10
-    assert all(address.is_loopback for address in addresses), addresses
+    assert_on_loopback(server.process.pid)
 
 
 @pytest.fixture(scope="module")
 def retried(server):
     """The response to a request whose Features replica died while the Decoder, which was paused, had its window."""
     decoder, features = (
-        next(each for each in processes(server) if each.name().endswith(f":{name}")) for name in ("Decoder", "Features")
+        next(each for each in tree(server.process.pid) if each.name().endswith(f":{name}"))
+        for name in ("Decoder", "Features")
     )
 
     def is_held():

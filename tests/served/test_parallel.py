@@ -15,6 +15,7 @@ from deployments.launch import serving_settings
 from engines.embedded import Embedded, local_settings
 from engines.errors import ConfigError
 from engines.families import open_family
+from served.processes import tree
 
 ONE = {
     "model": "openai/whisper-tiny",
@@ -26,7 +27,7 @@ TWO = ONE | {"tensor_parallel": 2}
 
 def ranks(server):
     found = []
-    for process in psutil.Process(server.process.pid).children(recursive=True):
+    for process in tree(server.process.pid):
         with suppress(psutil.Error):
             found += [process] * (process.cmdline()[1:3] == ["-m", "engines.parallel.rank"])
     return found

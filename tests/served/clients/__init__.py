@@ -1,0 +1,1 @@
+"""What clients get from one server, which these files share."""
