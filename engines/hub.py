@@ -13,6 +13,8 @@ from tqdm.asyncio import tqdm
 from engines.errors import ConfigError
 
 constants.HF_HUB_DISABLE_TELEMETRY = True
+# httpcore2 2.19 crashes on a timeout of over 24 days, which is how an environment asks for none.
+constants.HF_HUB_ETAG_TIMEOUT = min(constants.HF_HUB_ETAG_TIMEOUT, 24 * 3600)
 
 _LAYOUT: dict[str, Any] = {"prefix": "Downloading the model", "bar_format": None, "ncols": 100}
 
