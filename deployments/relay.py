@@ -56,7 +56,8 @@ class Relay[Item: np.ndarray | Tensor]:
 
     async def __call__(self, item: Item, job: Job) -> Decoded:
         def call(parcel: Parcel) -> Awaitable[Decoded | None]:
-            return self._following.call(parcel.nbytes, self._signature, parcel, job, self._stage.busy_for)
+            busy_for = self._stage.busy_for(self._backlog.size, job.options.patient)
+            return self._following.call(parcel.nbytes, self._signature, parcel, job, busy_for)
 
         with self._backlog.holding(self._stage.rows_for(item)):
             # Before Ray 2.61, serve.batch closes a batch while the last one runs, which makes batches of one.

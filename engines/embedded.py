@@ -16,6 +16,7 @@ from engines.lineup import Lineup
 from engines.machine import local_gpu
 from engines.options import Job
 from engines.pipeline import Pipeline
+from engines.queues import Backlog
 from engines.settings import Settings
 from engines.stages import BatchStage, Output, encoder_stage, feature_stage, unwrap
 from engines.transcript import Decoded
@@ -33,7 +34,7 @@ class Batcher[Item: np.ndarray | Tensor]:
     """Stands in for `serve.batch`: what arrives during one batch makes up the next."""
 
     def __init__(self, stage: BatchStage[Item]) -> None:
-        self.stage = stage
+        self._stage, self._backlog = stage, Backlog()
         self._waiting: list[tuple[Item, asyncio.Future[Output | Exception]]] = []
         self._worker: asyncio.Task[None] | None = None
 
@@ -42,14 +43,18 @@ class Batcher[Item: np.ndarray | Tensor]:
         self._waiting.append((item, future))
         if not self._worker or self._worker.done():
             self._worker = asyncio.create_task(self._work())
-        return await unwrap(await future)
+        with self._backlog.holding(self._stage.rows_for(item)):
+            return await unwrap(await future)
+
+    def busy_for(self, job: Job) -> float:
+        return self._stage.busy_for(self._backlog.size, job.options.patient)
 
     async def _work(self) -> None:
         while waiting := [(item, future) for item, future in self._waiting if not future.done()]:
-            rows = accumulate(self.stage.rows_for(item) for item, _ in waiting)
-            count = sum(1 for _ in takewhile(lambda total: total <= self.stage.batch_size, rows))
+            rows = accumulate(self._stage.rows_for(item) for item, _ in waiting)
+            count = sum(1 for _ in takewhile(lambda total: total <= self._stage.batch_size, rows))
             batch, self._waiting = waiting[:count], waiting[count:]
-            results = await self.stage([item for item, _ in batch])
+            results = await self._stage([item for item, _ in batch])
             for (_, future), result in zip(batch, results, strict=True):
                 if not future.done():
                     future.set_result(result)
@@ -74,7 +79,7 @@ class Embedded(Pipeline):
     async def run_stages(self, samples: np.ndarray, job: Job) -> Decoded:
         features = await self._features(samples)
         states = await self._encoder(features.tensor)
-        decoded = await self._decoder(states.tensor, job, self._encoder.stage.busy_for)
+        decoded = await self._decoder(states.tensor, job, self._encoder.busy_for(job))
         decoded.times.add(features.times)
         decoded.times.add(states.times)
         return decoded

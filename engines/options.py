@@ -33,6 +33,8 @@ class Options:
     beam_size: int = 1
     segment_times: bool = False
     chunking: Chunking = Chunking()
+    patient: bool = False
+    """The transcript is wanted only whole, so its first windows may wait for later ones."""
 
 
 @dataclass(frozen=True)

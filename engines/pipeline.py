@@ -49,7 +49,7 @@ class Pipeline:
 
     async def transcribe(self, upload: Upload, options: Options) -> Transcript:
         whole = Transcript()
-        async with aclosing(self.stream(upload, options)) as parts:
+        async with aclosing(self.stream(upload, replace(options, patient=True))) as parts:
             async for part in parts:
                 whole.extend(part)
         return whole

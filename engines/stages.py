@@ -67,10 +67,15 @@ class BatchStage[Item: np.ndarray | Tensor]:
     def rows_for(self, item: Item) -> float:
         return self._layout.rows_for(item.shape[0] / self._full)
 
-    @property
-    def busy_for(self) -> float:
-        """About how many seconds the batches that are under way will take."""
-        return sum(self._under_way.copy()) * self._seconds_a_row
+    def busy_for(self, backlog: float, patient: bool) -> float:
+        """About how many seconds the next results will take, if they are worth waiting for. `backlog` is in rows.
+
+        On a CPU that is seconds, which would hold up a stream. And unless the queue is long, the decoder would then be
+        left with much to do, and most cores with nothing.
+        """
+        if self.device.type == "cuda":
+            return sum(self._under_way.copy()) * self._seconds_a_row
+        return self.batch_size * self._seconds_a_row if patient and backlog >= 2 * self.batch_size else 0
 
     async def __call__(self, items: Sequence[Item]) -> list[Output | Exception]:
         try:

@@ -61,4 +61,5 @@ class Parakeet(Family):
         network = self._checkpoint.load(Transducer, ("decoder", "joint"), transducer.arranged, device, dtype)
         if device.type == "cpu":
             pack_linears(network, rows=slots)
-        return ClipDecoder(StepLoop(GreedyDecoder(network, self._checkpoint, slots), worth_a_step=slots // 3))
+        stepping = GreedyDecoder(network, self._checkpoint, slots)
+        return ClipDecoder(StepLoop(stepping, worth_a_step=slots // 3 if device.type == "cuda" else 1))

@@ -74,15 +74,15 @@ class Whisper(Family):
         round_to_fp8(encoder)
 
     def decoder(self) -> WhisperDecoder:
-        settings, context = self._settings, self._checkpoint.shape.max_target_positions
+        settings, shape = self._settings, self._checkpoint.shape
         if settings.decoder_backend == "tensorrt_llm":
             self.build_decoder()  # Once, and outside MPI, before the ranks look for it.
         stepping: SteppingDecoder[Search, Hypothesis]
         stepping = RankGroup(settings) if settings.uses_ranks else self.stepping_decoder(World())
-        # On a CPU a step's cost grows with its sequences, so waiting for many saves little and leaves a long tail.
-        quarters = 3 if settings.device == "cuda" else 1
-        loop = StepLoop(stepping, worth_a_step=settings.decoder.batch_size * quarters // 4)
-        return WhisperDecoder(loop, self._tokenizer, context, settings.benchmark_tokens)
+        # On a CPU the wait is long, and saves little if the decoder is small beside the encoder.
+        share = 3 / 4 if settings.device == "cuda" else 3 / 8 * shape.decoder_layers / shape.encoder_layers
+        loop = StepLoop(stepping, worth_a_step=int(settings.decoder.batch_size * share))
+        return WhisperDecoder(loop, self._tokenizer, shape.max_target_positions, settings.benchmark_tokens)
 
     def build_decoder(self) -> Path:
         return engine_folder(self._checkpoint, self._settings)
