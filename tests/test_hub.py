@@ -19,4 +19,4 @@ def test_a_timeout_of_years_still_reaches_the_hub(tmp_path):
             "HF_HUB_OFFLINE": "0",
         }
         result = subprocess.run([sys.executable, "-c", program], env=env, capture_output=True, text=True, timeout=60)
-    assert "404" in result.stderr
+    assert "404 File not found" in result.stderr
