@@ -129,22 +129,30 @@ class Pipeline:
     async def _transcribe_window(
         self, window: Window, options: Options, first: asyncio.Future[Transcript] | None
     ) -> Transcript:
-        language = None
-        if first and len(options.languages) != 1:
-            language = next(iter((await asyncio.shield(first)).languages), None)
-        return await self.transcribe_window(window, options, language)
+        """The `first` window's language is favoured, which changes nothing for a window that is heard in it anyway.
+
+        So a patient request's windows go ahead without it, and only the others are decoded again.
+        """
+        if not first or len(options.languages) == 1:
+            return await self.transcribe_window(window, options, None)
+        part, goes_ahead = Transcript(duration=window.owned_until), options.patient and not first.done()
+        if goes_ahead:
+            part.segments = await self._decode(window, options, None, window.doubtful, part.times)
+        language = next(iter((await asyncio.shield(first)).languages), None)
+        if not goes_ahead or (language and part.languages != [language]):
+            part.segments = await self._decode(window, options, language, window.doubtful, part.times)
+        return await self._completed(part, window, options, language)
 
     async def transcribe_window(
         self, window: Window, options: Options, language: str | None, is_draft: bool = False
     ) -> Transcript:
-        """A model can skip speech or stop before it ends. Except in a draft, what it leaves out gets its own pass.
-
-        `language` is the one heard so far.
-        """
+        """`language` is the one heard so far."""
         part = Transcript(duration=window.owned_until)
         part.segments = await self._decode(window, options, language, window.doubtful or is_draft, part.times)
-        if is_draft:
-            return part
+        return part if is_draft else await self._completed(part, window, options, language)
+
+    async def _completed(self, part: Transcript, window: Window, options: Options, language: str | None) -> Transcript:
+        """A model can skip speech or stop before it ends. What it leaves out gets its own pass."""
         if window.overlaps_next:
             part.segments = seams.until(part.segments, window.owned_until)
 

@@ -105,6 +105,32 @@ def test_a_short_request_passes_the_queued_windows_of_long_ones():
     assert SETTINGS.windows_in_flight <= np.argmin(np.abs(np.array(seconds) - 3)) <= SETTINGS.windows_in_flight + 4
 
 
+@pytest.mark.parametrize("opening", ["de", "fr", ""])
+def test_windows_that_go_ahead_of_the_first_say_what_they_would_after_it(opening):
+    async def stages(samples, job):
+        """Each window's level tells which it is. The third leans to French, and the fourth is plainly English."""
+        number = round(samples[-1] * 10) - 2
+        language = [opening, "de", job.likely_language or "fr", "en"][number]
+        calls.append(number)
+        if len(calls) == 4:
+            all_started.set()
+        if job.options.patient:
+            await asyncio.wait_for(all_started.wait(), 30)
+        tokens = [Token(at, f" {language}{number}-{at}".encode(), 0) for at in range(int(job.seconds))]
+        words = tuple(Word(at, at + 1, (token,)) for at, token in enumerate(tokens))
+        return Decoded([Segment(0, len(words), tuple(tokens), words, language=language)])
+
+    async def streamed():
+        return [segment async for part in pipeline.stream(recording, UNBROKEN) for segment in part.segments]
+
+    levels = np.repeat([0.2, 0.3, 0.4, 0.5], np.array([31, 26, 26, 20]) * RATE)
+    recording = upload(levels * np.resize([-1, 1], len(levels)))
+    calls, all_started, pipeline = [], asyncio.Event(), Pipeline(open_family(SETTINGS), SETTINGS, stages)
+    whole = asyncio.run(pipeline.transcribe(recording, UNBROKEN))
+    assert sorted(calls[4:]) == {"de": [2, 3], "fr": [1, 3], "": []}[opening]
+    assert whole.segments == asyncio.run(streamed())
+
+
 def test_a_stream_goes_on_from_any_part_with_no_word_lost_or_repeated():
     async def stages(samples, job):
         tokens = [Token(at, f" {job.likely_language}{job.seed}-{at}".encode(), 0) for at in range(int(job.seconds))]
