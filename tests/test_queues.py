@@ -105,6 +105,12 @@ def test_a_short_request_passes_the_queued_windows_of_long_ones():
     assert SETTINGS.windows_in_flight <= np.argmin(np.abs(np.array(seconds) - 3)) <= SETTINGS.windows_in_flight + 4
 
 
+def a_word_a_second(job, stem, language):
+    tokens = [Token(at, f" {stem}-{at}".encode(), 0) for at in range(int(job.seconds))]
+    words = tuple(Word(at, at + 1, (token,)) for at, token in enumerate(tokens))
+    return Decoded([Segment(0, len(words), tuple(tokens), words, language=language)])
+
+
 @pytest.mark.parametrize("opening", ["de", "fr", ""])
 def test_windows_that_go_ahead_of_the_first_say_what_they_would_after_it(opening):
     async def stages(samples, job):
@@ -116,9 +122,7 @@ def test_windows_that_go_ahead_of_the_first_say_what_they_would_after_it(opening
             all_started.set()
         if job.options.patient:
             await asyncio.wait_for(all_started.wait(), 30)
-        tokens = [Token(at, f" {language}{number}-{at}".encode(), 0) for at in range(int(job.seconds))]
-        words = tuple(Word(at, at + 1, (token,)) for at, token in enumerate(tokens))
-        return Decoded([Segment(0, len(words), tuple(tokens), words, language=language)])
+        return a_word_a_second(job, f"{language}{number}", language)
 
     async def streamed():
         return [segment async for part in pipeline.stream(recording, UNBROKEN) for segment in part.segments]
@@ -133,9 +137,7 @@ def test_windows_that_go_ahead_of_the_first_say_what_they_would_after_it(opening
 
 def test_a_stream_goes_on_from_any_part_with_no_word_lost_or_repeated():
     async def stages(samples, job):
-        tokens = [Token(at, f" {job.likely_language}{job.seed}-{at}".encode(), 0) for at in range(int(job.seconds))]
-        words = tuple(Word(at, at + 1, (token,)) for at, token in enumerate(tokens))
-        return Decoded([Segment(0, len(words), tuple(tokens), words, language="de")])
+        return a_word_a_second(job, f"{job.likely_language}{job.seed}", "de")
 
     async def parts(done):
         return [part async for part in pipeline.stream(recording, UNBROKEN, done)]
